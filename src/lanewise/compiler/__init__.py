@@ -1,0 +1,1 @@
+"""Cuts a graph into fused kernels and library calls."""

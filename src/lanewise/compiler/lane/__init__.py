@@ -1,0 +1,1 @@
+"""Lane programs: what one lane computes, in scalars, for any back end."""

@@ -1,0 +1,150 @@
+"""Writes lane programs with ordinary operators."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from lanewise.compiler.lane.program import COMPARISONS, LOADED_AS, Block, Statement, Value
+
+Constant = bool | int | float
+
+
+def _operator(op: str, *, swapped: bool = False) -> Callable[["Scalar", Any], "Scalar"]:
+    def method(self: "Scalar", other: "Scalar | Constant") -> "Scalar":
+        return self.builder.apply(op, *((other, self) if swapped else (self, other)))
+
+    return method
+
+
+class Scalar:
+    """A value together with the builder that records what is done to it."""
+
+    __slots__ = ("builder", "value")
+
+    def __init__(self, builder: "Builder", value: Value) -> None:
+        self.builder = builder
+        self.value = value
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.value.dtype
+
+    __add__, __radd__ = _operator("add"), _operator("add", swapped=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swapped=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swapped=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swapped=True)
+    __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
+    __lshift__, __rshift__ = _operator("shift_left"), _operator("shift_right")
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swapped=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
+    eq, ne = _operator("eq"), _operator("ne")
+
+    def __neg__(self) -> "Scalar":
+        return self.builder.apply("neg", self)
+
+    def __abs__(self) -> "Scalar":
+        return self.builder.apply("abs", self)
+
+    def __invert__(self) -> "Scalar":
+        return self.builder.apply("not", self)
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "a lane's value is unknown while its program is built; use select or branch"
+        )
+
+    def cast(self, dtype: torch.dtype) -> "Scalar":
+        return self if dtype == self.dtype else self.builder.emit("cast", [self], [dtype])[0]
+
+    def bitcast(self, dtype: torch.dtype) -> "Scalar":
+        return self.builder.emit("bitcast", [self], [dtype])[0]
+
+
+Body = Callable[..., Sequence[Scalar]]
+
+
+class Builder:
+    """Appends statements to the innermost open block."""
+
+    def __init__(self) -> None:
+        self._statements: list[Statement] = []
+
+    def finish(self) -> Block:
+        return Block((), tuple(self._statements), ())
+
+    def emit(
+        self,
+        op: str,
+        args: Sequence[Scalar],
+        dtypes: Sequence[torch.dtype],
+        attribute: Any = None,
+        blocks: Sequence[Block] = (),
+    ) -> list[Scalar]:
+        results = tuple(Value(dtype) for dtype in dtypes)
+        operands = tuple(arg.value for arg in args)
+        self._statements.append(Statement(op, operands, results, attribute, tuple(blocks)))
+        return [Scalar(self, result) for result in results]
+
+    def block(self, dtypes: Sequence[torch.dtype], body: Body) -> Block:
+        """The block that ``body`` writes when given parameters of these types."""
+        params = tuple(Value(dtype) for dtype in dtypes)
+        outer, self._statements = self._statements, []
+        try:
+            yields = body(*(Scalar(self, param) for param in params))
+            return Block(params, tuple(self._statements), tuple(y.value for y in yields))
+        finally:
+            self._statements = outer
+
+    def const(self, number: Constant, dtype: torch.dtype) -> Scalar:
+        kind = bool if dtype == torch.bool else float if dtype.is_floating_point else int
+        return self.emit("const", [], [dtype], kind(number))[0]
+
+    def lane(self, axis: int) -> Scalar:
+        return self.emit("lane", [], [torch.int64], axis)[0]
+
+    def scalar(self, position: int, dtype: torch.dtype) -> Scalar:
+        return self.emit("scalar", [], [dtype], position)[0]
+
+    def apply(self, op: str, *operands: Scalar | Constant) -> Scalar:
+        """A pure op on operands of one type, which Python numbers among them take on."""
+        args = self._typed(operands)
+        return self.emit(op, args, [torch.bool if op in COMPARISONS else args[0].dtype])[0]
+
+    def select(
+        self, test: Scalar, if_true: Scalar | Constant, otherwise: Scalar | Constant
+    ) -> Scalar:
+        choices = self._typed((if_true, otherwise))
+        return self.emit("select", [test, *choices], [choices[0].dtype])[0]
+
+    def load(self, buffer: int, stored_as: torch.dtype, index: Sequence[Scalar]) -> Scalar:
+        return self.emit("load", index, [LOADED_AS[stored_as]], buffer)[0]
+
+    def store(self, buffer: int, index: Sequence[Scalar], value: Scalar) -> None:
+        self.emit("store", [value, *index], [], buffer)
+
+    def accumulate(self, buffer: int, index: Sequence[Scalar], value: Scalar) -> None:
+        self.emit("accumulate", [value, *index], [], buffer)
+
+    def fail(self, test: Scalar) -> None:
+        self.emit("fail", [test], [])
+
+    def branch(self, test: Scalar, if_true: Body, otherwise: Body) -> list[Scalar]:
+        blocks = self.block([], if_true), self.block([], otherwise)
+        return self.emit("if", [test], [y.dtype for y in blocks[0].yields], blocks=blocks)
+
+    def loop(self, state: Sequence[Scalar], body: Body) -> list[Scalar]:
+        """``body(*state)`` gives ``(again, *state)``."""
+        dtypes = [value.dtype for value in state]
+        return self.emit("loop", state, dtypes, blocks=[self.block(dtypes, body)])
+
+    def repeat(self, count: Scalar, state: Sequence[Scalar], body: Body) -> list[Scalar]:
+        """``body(step, *state)`` gives the next state."""
+        dtypes = [value.dtype for value in state]
+        return self.emit(
+            "for", [count, *state], dtypes, blocks=[self.block([torch.int64, *dtypes], body)]
+        )
+
+    def _typed(self, operands: Sequence[Scalar | Constant]) -> list[Scalar]:
+        dtype = next(operand.dtype for operand in operands if isinstance(operand, Scalar))
+        return [x if isinstance(x, Scalar) else self.const(x, dtype) for x in operands]

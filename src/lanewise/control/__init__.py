@@ -1,0 +1,1 @@
+"""Control flow whose predicate differs by lane."""

@@ -1,0 +1,1 @@
+"""Dims, tensors, live lanes and the one dispatch point."""

@@ -1,0 +1,1 @@
+"""The graph IR: capture, printing, checking, rewriting and export."""

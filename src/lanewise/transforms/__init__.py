@@ -1,0 +1,1 @@
+"""vmap and the grad family."""
