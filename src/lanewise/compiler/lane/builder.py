@@ -1,13 +1,14 @@
 """Writes lane programs with ordinary operators."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from lanewise.compiler.lane.program import COMPARISONS, LOADED_AS, Block, Statement, Value
+from lanewise.compiler.lane.program import LOADED_AS, PREDICATES, RARE, Block, Statement, Value
 
 Constant = bool | int | float
+Result = TypeVar("Result")
 
 
 def _operator(op: str, *, swapped: bool = False) -> Callable[["Scalar", Any], "Scalar"]:
@@ -69,6 +70,8 @@ class Builder:
 
     def __init__(self) -> None:
         self._statements: list[Statement] = []
+        self._shared: dict[tuple, Any] = {}
+        self.constants: dict[Value, Constant] = {}
 
     def finish(self) -> Block:
         return Block((), tuple(self._statements), ())
@@ -84,17 +87,29 @@ class Builder:
         results = tuple(Value(dtype) for dtype in dtypes)
         operands = tuple(arg.value for arg in args)
         self._statements.append(Statement(op, operands, results, attribute, tuple(blocks)))
+        if op == "const":
+            self.constants[results[0]] = attribute
         return [Scalar(self, result) for result in results]
 
     def block(self, dtypes: Sequence[torch.dtype], body: Body) -> Block:
         """The block that ``body`` writes when given parameters of these types."""
         params = tuple(Value(dtype) for dtype in dtypes)
         outer, self._statements = self._statements, []
+        known = len(self._shared)
         try:
             yields = body(*(Scalar(self, param) for param in params))
             return Block(params, tuple(self._statements), tuple(y.value for y in yields))
         finally:
             self._statements = outer
+            while len(self._shared) > known:
+                self._shared.popitem()
+
+    def shared(self, function: Callable[[Scalar], Result], x: Scalar) -> Result:
+        """``function(x)``, written only if no open block holds it yet."""
+        key = function, x.value
+        if key not in self._shared:
+            self._shared[key] = function(x)
+        return self._shared[key]
 
     def const(self, number: Constant, dtype: torch.dtype) -> Scalar:
         kind = bool if dtype == torch.bool else float if dtype.is_floating_point else int
@@ -109,7 +124,7 @@ class Builder:
     def apply(self, op: str, *operands: Scalar | Constant) -> Scalar:
         """A pure op on operands of one type, which Python numbers among them take on."""
         args = self._typed(operands)
-        return self.emit(op, args, [torch.bool if op in COMPARISONS else args[0].dtype])[0]
+        return self.emit(op, args, [torch.bool if op in PREDICATES else args[0].dtype])[0]
 
     def select(
         self, test: Scalar, if_true: Scalar | Constant, otherwise: Scalar | Constant
@@ -132,6 +147,11 @@ class Builder:
     def branch(self, test: Scalar, if_true: Body, otherwise: Body) -> list[Scalar]:
         blocks = self.block([], if_true), self.block([], otherwise)
         return self.emit("if", [test], [y.dtype for y in blocks[0].yields], blocks=blocks)
+
+    def rarely(self, test: Scalar, mend: Body, usual: Sequence[Scalar]) -> list[Scalar]:
+        """``usual``, but for the few lanes where the test holds: they get ``mend()``."""
+        blocks = self.block([], mend), self.block([], lambda: usual)
+        return self.emit("if", [test], [value.dtype for value in usual], RARE, blocks)
 
     def loop(self, state: Sequence[Scalar], body: Body) -> list[Scalar]:
         """``body(*state)`` gives ``(again, *state)``."""

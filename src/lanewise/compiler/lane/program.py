@@ -48,6 +48,15 @@ LOADED_AS = {
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 
+# The pure ops that give a bool whatever their operands are.
+PREDICATES = COMPARISONS | {"isnan", "isinf", "isfinite", "signbit"}
+
+# The statements whose effect is more than their results.
+EFFECTS = frozenset({"store", "accumulate", "push", "pop", "fail"})
+
+# The attribute of an ``if`` whose first block hardly any lane enters.
+RARE = "rare"
+
 # What every renderer implements. Operands share one type, none of these traps, integers wrap, and
 # floats round as IEEE 754 says: a renderer never contracts or reassociates them.
 ARITHMETIC = COMPARISONS | {

@@ -1,0 +1,95 @@
+"""Facts about lane programs that several passes and renderers need."""
+
+from lanewise.compiler.lane.program import EFFECTS, Block, Program, Statement, Value
+
+
+def free_values(block: Block) -> list[Value]:
+    """The values that a block takes from the blocks around it, in order of first use."""
+    defined: set[Value] = set()
+    used: dict[Value, None] = {}
+
+    def visit(block: Block) -> None:
+        defined.update(block.params)
+        for statement in block.statements:
+            used.update(dict.fromkeys(statement.args))
+            for inner in statement.blocks:
+                visit(inner)
+            defined.update(statement.results)
+        used.update(dict.fromkeys(block.yields))
+
+    visit(block)
+    return [value for value in used if value not in defined]
+
+
+def definitions(block: Block) -> dict[Value, Statement]:
+    """The statement that gives each value, parameters aside."""
+    return {result: statement for statement in block.walk() for result in statement.results}
+
+
+def has_effects(statement: Statement) -> bool:
+    return statement.op in EFFECTS or any(
+        inner.op in EFFECTS for block in statement.blocks for inner in block.walk()
+    )
+
+
+def buffer_uses(program: Program) -> dict[int, str]:
+    """Whether each buffer that the program touches is for "load", "store" or "accumulate"."""
+    return {
+        statement.attribute: statement.op
+        for statement in program.body.walk()
+        if statement.op in ("load", "store", "accumulate")
+    }
+
+
+def filled_buffers(program: Program) -> dict[int, tuple[int, ...]]:
+    """The buffers that every lane stores to at its own position, with the grid axis of each axis.
+
+    If such a buffer has the sizes of those axes, none of its elements is left unwritten.
+    """
+    top = program.body.statements
+    axes = {s.results[0]: s.attribute for s in top if s.op == "lane"}
+    return {
+        s.attribute: tuple(axes[index] for index in s.args[1:])
+        for s in top
+        if s.op == "store" and all(index in axes for index in s.args[1:])
+    }
+
+
+def uniform_values(program: Program) -> set[Value]:
+    """The values that are the same in all the lanes that compute them.
+
+    Within a ``for``, that is at the same step. The state of a ``loop`` counts only if all lanes
+    leave it together.
+    """
+    defined: set[Value] = set()
+    users: dict[Value, list[Value]] = {}
+    varying: list[Value] = []
+
+    def flows(sources: tuple[Value, ...], *targets: Value) -> None:
+        for source in sources:
+            users.setdefault(source, []).extend(targets)
+
+    for statement in program.body.walk():
+        op, args, results = statement.op, statement.args, statement.results
+        defined.update(results)
+        if op in ("lane", "pop"):
+            varying.extend(results)
+        elif op == "if":
+            first, second = statement.blocks
+            for result, *choices in zip(results, first.yields, second.yields, strict=True):
+                flows((*args, *choices), result)
+        elif op in ("loop", "for"):
+            (body,) = statement.blocks
+            defined.update(body.params)
+            steps = args[:1] if op == "for" else body.yields[:1]
+            for slot in range(-len(results), 0):
+                flows((*steps, args[slot], body.yields[slot]), body.params[slot], results[slot])
+        else:
+            flows(args, *results)
+
+    while varying:
+        value = varying.pop()
+        if value in defined:
+            defined.remove(value)
+            varying.extend(users.get(value, ()))
+    return defined
