@@ -1,0 +1,167 @@
+"""Carries values from one set of live lanes to another, and joins the sets at the end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from lanewise.control.merge import UNSET, Like, Mismatch, merge
+from lanewise.control.numbers import Number
+from lanewise.core.agreement import regroup
+from lanewise.core.batched import Batched, dims_of
+from lanewise.core.cell import Cell
+from lanewise.core.lanes import Lanes
+from lanewise.core.reading import own, read
+from lanewise.core.scope import current_scope
+from lanewise.core.tensor import Tensor, make_tensor
+from lanewise.core.torch_private import no_torch_function
+from lanewise.core.trees import arguments_in, map_leaves
+
+
+class Arrival(NamedTuple):
+    lanes: Lanes
+    tree: Any
+
+
+def _born_in(cell: Cell, lanes: Lanes) -> bool:
+    return cell.scope is not None and cell.scope.lanes is lanes
+
+
+def _indexed_per_lane(tensor: Tensor, lanes: Lanes) -> bool:
+    """Whether one of its views took an argument that exists only in these lanes."""
+    held = arguments_in([(view.args, view.kwargs) for view in tensor._views])
+    return lanes.dim in set(dims_of(held))
+
+
+def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor) -> Any:
+    """A tree of ``lanes`` for ``heir = lanes.subset(kept)``; views of one cell stay so."""
+    scope = replace(current_scope(), lanes=heir, catching=True)
+    cells: dict[Cell, Cell] = {}
+    tensors: dict[int, torch.Tensor] = {}
+
+    def heir_of(cell: Cell) -> Cell:
+        if cell not in cells:
+            cells[cell] = Cell(lanes.restrict(cell.value, heir, kept), scope)
+            for twin in cell.living_twins():
+                if not (isinstance(twin, Cell) and _born_in(twin, lanes)):
+                    cells[cell].entangle(twin)
+                elif twin in cells:
+                    cells[cell].entangle(cells[twin])
+        return cells[cell]
+
+    def move_tensor(tensor: Tensor) -> torch.Tensor:
+        local = _born_in(tensor._cell, lanes)
+        if tensor._views and _indexed_per_lane(tensor, lanes):
+            copy: Any = own(lanes.restrict(read(tensor, lanes), heir, kept), scope)
+            copy._cell.entangle(heir_of(tensor._cell) if local else tensor._cell)
+            return copy
+        if not local:
+            return tensor
+        cell = heir_of(tensor._cell)
+        copy = make_tensor(
+            tensor._value if tensor._views else cell.value, cell, tensor._views, heir
+        )
+        if tensor._views:
+            copy._stamp = -1
+            read(copy, heir)
+        return copy
+
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Number):
+            tensor = move(leaf.tensor)
+            return leaf if tensor is leaf.tensor else Number(tensor)
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if id(leaf) not in tensors:
+            tensors[id(leaf)] = move_tensor(leaf)
+        return tensors[id(leaf)]
+
+    with torch.enable_grad():
+        return [map_leaves(move, item, reuse=True) for item in tree]
+
+
+def join_arrivals(arrivals: Sequence[Arrival]) -> Any:
+    """One tree for the enclosing scope, out of sibling lanes that cover their grid."""
+    joiner = _Joiner([arrival.lanes for arrival in arrivals])
+    try:
+        return merge([arrival.tree for arrival in arrivals], joiner.join)
+    except Mismatch as mismatch:
+        mismatch.regroup = joiner.regroup
+        raise
+    finally:
+        for arrival in arrivals:
+            arrival.lanes.forget()
+
+
+class _Joiner:
+    def __init__(self, siblings: list[Lanes]) -> None:
+        self._siblings = siblings
+        self._sources = siblings[0].sources
+        self._scope = current_scope()
+        self._joined_from: dict[Cell, Cell] = {}
+        with no_torch_function():
+            self._rows = torch.cat([lanes.rows for lanes in siblings])
+            self._origins = torch.empty_like(self._rows)
+            self._origins[self._rows] = torch.arange(len(self._rows), device=self._rows.device)
+
+    def regroup(self) -> None:
+        with no_torch_function():
+            numbers = [torch.full_like(lanes.rows, k) for k, lanes in enumerate(self._siblings)]
+            marks = self._unflattened(torch.cat(numbers))
+            regroup(Batched(marks, self._sources), "paths give values that cannot be merged")
+
+    def _unflattened(self, pieces: torch.Tensor) -> torch.Tensor:
+        ordered = pieces.index_select(0, self._origins.to(pieces.device))
+        return ordered.unflatten(0, [dim.size for dim in self._sources])
+
+    def join(self, options: Sequence[Any], like: Like) -> torch.Tensor:
+        pairs = [(o, lanes) for o, lanes in zip(options, self._siblings, strict=True)]
+        given = [(option, lanes) for option, lanes in pairs if option is not UNSET]
+        first = given[0][0]
+        if all(option is first and self._outlives(option, lanes) for option, lanes in given):
+            return first
+        device = like.device or self._rows.device
+        with no_torch_function(), torch.enable_grad():
+            values = [_value_in(option, lanes, like, device) for option, lanes in pairs]
+            flats = {lanes.dim for lanes in self._siblings}
+            others = tuple(dim for dim in dims_of(values) if dim not in flats)
+            pieces = [
+                value.expanded((lanes.dim, *others))
+                for value, lanes in zip(values, self._siblings, strict=True)
+            ]
+            data = self._unflattened(torch.cat(pieces))
+            joined: Any = own(Batched(data, (*self._sources, *others)), self._scope)
+        for option, lanes in given:
+            self._note_alias(joined._cell, option, lanes)
+        return joined
+
+    @staticmethod
+    def _outlives(option: Any, lanes: Lanes) -> bool:
+        if not isinstance(option, Tensor):
+            return isinstance(option, torch.Tensor)
+        return not _born_in(option._cell, lanes) and not _indexed_per_lane(option, lanes)
+
+    def _note_alias(self, joined: Cell, option: Any, lanes: Lanes) -> None:
+        if not isinstance(option, Tensor):
+            if isinstance(option, torch.Tensor):
+                joined.entangle(option)
+        elif not _born_in(option._cell, lanes):
+            joined.entangle(option._cell)
+        else:
+            joined.entangle(self._joined_from.setdefault(option._cell, joined))
+            for twin in option._cell.living_twins():
+                if not (isinstance(twin, Cell) and _born_in(twin, lanes)):
+                    joined.entangle(twin)
+                elif twin in self._joined_from:
+                    joined.entangle(self._joined_from[twin])
+
+
+def _value_in(option: Any, lanes: Lanes, like: Like, device: torch.device) -> Batched:
+    if not isinstance(option, torch.Tensor):
+        number = torch.full((), 0 if option is UNSET else option, dtype=like.dtype, device=device)
+        return Batched(number.expand(like.shape), ())
+    value = read(option, lanes) if isinstance(option, Tensor) else Batched(option, ())
+    return Batched(value.data.to(device, like.dtype), value.dims)

@@ -1,0 +1,123 @@
+"""The values of all lanes, side by side in one plain tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+if TYPE_CHECKING:
+    from lanewise.core.dim import Dim
+
+
+class Batched:
+    """A plain tensor whose leading axes are ``dims``; the rest are one lane's.
+
+    ``==`` on dims is elementwise, so look them up in dicts and sets, or with ``is``.
+    """
+
+    __slots__ = ("data", "dims")
+
+    def __init__(self, data: torch.Tensor, dims: tuple[Dim, ...]) -> None:
+        self.data = data
+        self.dims = dims
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.data.shape[len(self.dims) :]
+
+    @property
+    def ndim(self) -> int:
+        return self.data.ndim - len(self.dims)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.data.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.data.device
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.data.requires_grad
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.data.stride()[len(self.dims) :]
+
+    def aligned(self, dims: Sequence[Dim], ndim: int = 0) -> torch.Tensor:
+        """A view with an axis for each of ``dims`` and at least ``ndim`` more; new ones are 1 long."""
+        data, own = self.data, self.dims
+        padding = ndim + len(own) - data.ndim
+        if own is not dims and not same_dims(own, dims):
+            axis_of = {dim: axis for axis, dim in enumerate(own)}
+            axes = [axis_of[dim] for dim in dims if dim in axis_of]
+            if axes != sorted(axes):
+                data = data.permute(*axes, *range(len(own), data.ndim))
+            for axis, dim in enumerate(dims):
+                if dim not in axis_of:
+                    data = data.unsqueeze(axis)
+        for _ in range(padding):
+            data = data.unsqueeze(len(dims))
+        return data
+
+    def expanded(self, dims: Sequence[Dim]) -> torch.Tensor:
+        """A view with a full-length axis for each of ``dims``."""
+        data = self.aligned(dims)
+        if len(dims) == len(self.dims):
+            return data
+        return data.expand((*(dim.size for dim in dims), *self.shape))
+
+    def leading(self, dims: Sequence[Dim]) -> Batched:
+        """The same values with ``dims`` first, by broadcast where they were absent."""
+        ordered = tuple(dict.fromkeys((*dims, *self.dims)))
+        return Batched(self.expanded(ordered), ordered)
+
+    def memory_order(self) -> list[int] | None:
+        """The axes of ``data``, with one lane's sorted by falling stride; None if they already are."""
+        count, strides, shape = len(self.dims), self.data.stride(), self.data.shape
+        spanning = [axis for axis in range(count, len(shape)) if shape[axis] > 1 and strides[axis]]
+        by_stride = sorted(spanning, key=lambda axis: -strides[axis])
+        if by_stride == spanning:
+            return None
+        moved = dict(zip(spanning, by_stride, strict=True))
+        return [moved.get(axis, axis) for axis in range(len(shape))]
+
+    def packed(self) -> Batched:
+        """A copy in which each lane is dense and keeps the order of its strides."""
+        order = self.memory_order()
+        if order is None:
+            return Batched(self.data.clone(memory_format=torch.contiguous_format), self.dims)
+        data = self.data.permute(order).clone(memory_format=torch.contiguous_format)
+        return Batched(data.permute(inverse_of(order)), self.dims)
+
+
+def as_batched(value: Batched | torch.Tensor) -> Batched:
+    return value if isinstance(value, Batched) else Batched(value, ())
+
+
+def same_dims(some: Sequence[Dim], others: Sequence[Dim]) -> bool:
+    if len(some) != len(others):
+        return False
+    for one, other in zip(some, others, strict=True):  # noqa: SIM110 (twice as quick as all())
+        if one is not other:
+            return False
+    return True
+
+
+def dims_of(values: Iterable[Any]) -> tuple[Dim, ...]:
+    """The dims of the ``Batched`` among ``values``, in order of first appearance."""
+    found: tuple[Dim, ...] = ()
+    for value in values:
+        if isinstance(value, Batched) and value.dims is not found:
+            if not found:
+                found = value.dims
+            elif not same_dims(found, value.dims):
+                found = tuple(dict.fromkeys(found + value.dims))
+    return found
+
+
+def inverse_of(permutation: Sequence[int]) -> list[int]:
+    return sorted(range(len(permutation)), key=permutation.__getitem__)

@@ -1,0 +1,99 @@
+"""The one point through which every torch call on lanes passes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from lanewise.core import stand_in
+from lanewise.core.registry import Op, op_of
+from lanewise.core.scope import Scope, ambient, current_scope
+from lanewise.core.stand_in import StandIn
+from lanewise.core.tensor import Tensor
+from lanewise.core.torch_private import function_modes, functorch_level
+from lanewise.core.trees import arguments_in
+
+_ORDINARY = frozenset({Tensor, torch.Tensor, torch.nn.Parameter, int, float, bool, type(None)})
+
+
+def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    op = op_of(func)
+    if op.lower is not None or kwargs or not _ORDINARY.issuperset(map(type, args)):
+        result = _lowered(op, func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+    return current_scope().interpreter.call(op, func, args, kwargs)
+
+
+Tensor._dispatch = staticmethod(dispatch)  # type: ignore[assignment]
+
+
+def _lowered(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if op.primitive:
+        return NotImplemented
+    if stand_ins := [arg for arg in arguments_in((args, kwargs)) if isinstance(arg, StandIn)]:
+        for kind, lower in reversed(stand_in.lowerings):
+            if any(isinstance(arg, kind) for arg in stand_ins):
+                return lower(op, func, args, kwargs)
+    if kwargs.get("out") is not None:
+        return _into(func, args, kwargs)
+    if kwargs.get("inplace"):
+        # On a clone, since the gradient may need the input that is about to be overwritten.
+        return args[0].copy_(func(args[0].clone(), *args[1:], **{**kwargs, "inplace": False}))
+    return NotImplemented if op.lower is None else op.lower(func, *args, **kwargs)
+
+
+def _into(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    out = kwargs["out"]
+    result = func(*args, **{key: arg for key, arg in kwargs.items() if key != "out"})
+    for target, value in zip(arguments_in(out), arguments_in(result), strict=True):
+        if not torch.can_cast(value.dtype, target.dtype):
+            raise RuntimeError(f"a result of {value.dtype} cannot go to an out of {target.dtype}")
+        if target.shape == value.shape:
+            target.copy_(value)
+        elif isinstance(target, Tensor) and isinstance(value, Tensor):
+            target._become(value.to(target.dtype))  # type: ignore[arg-type]
+        else:
+            target.resize_(value.shape).copy_(value)
+    return out
+
+
+class _Catcher(TorchFunctionMode):
+    """Brings calls with no batched argument, such as draws and ``torch.zeros``, to dispatch."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        op, kwargs = op_of(func), kwargs or {}
+        if op.lower is not None or kwargs or not _ORDINARY.issuperset(map(type, args)):
+            # Torch takes the mode off while it runs, but the calls of a lowering must be caught too.
+            with self:
+                result = _lowered(op, func, args, kwargs)
+            if result is not NotImplemented:
+                return result
+        return current_scope().interpreter.call(op, func, args, kwargs)
+
+
+class entering:
+    """Runs a block in a changed copy of the current scope, one that catches every torch call."""
+
+    __slots__ = ("_mode", "_scope", "_token")
+
+    def __init__(self, **changes: Any) -> None:
+        self._scope = replace(
+            current_scope(), catching=True, functorch_level=functorch_level(), **changes
+        )
+
+    def __enter__(self) -> Scope:
+        self._token = ambient.set(self._scope)
+        caught = any(isinstance(mode, _Catcher) for mode in function_modes())
+        self._mode = None if caught else _Catcher().__enter__()
+        return self._scope
+
+    def __exit__(self, *details: Any) -> None:
+        if self._mode is not None:
+            self._mode.__exit__(*details)
+        ambient.reset(self._token)

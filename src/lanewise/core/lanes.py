@@ -1,0 +1,160 @@
+"""Live lanes: those that entered a branch or are still in a loop, as one flat axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+import torch
+
+from lanewise.core.batched import Batched, inverse_of
+from lanewise.core.cotangents import keep_zeros_zero
+from lanewise.core.dim import Dim
+from lanewise.core.torch_private import write_count
+
+if TYPE_CHECKING:
+    from lanewise.core.cell import Cell
+
+
+class Lanes:
+    """Some ``rows`` of the row-major grid that ``sources`` span.
+
+    The first source is the flat dim of ``parent``, if there is one, so a value never has two flat
+    dims. ``hidden`` holds every dim that this one replaces, those of enclosing branches too.
+    """
+
+    def __init__(self, parent: Lanes | None, sources: tuple[Dim, ...], rows: torch.Tensor) -> None:
+        self.parent = parent
+        self.sources = sources
+        self.rows = rows
+        self.roots: tuple[Dim, ...] = roots_of(sources)
+        self.dim = Dim(f"live({', '.join(dim.name for dim in self.roots)})", rows.shape[0])
+        self.dim._lanes = self
+        self.hidden: frozenset[Dim] = frozenset(sources) | (
+            parent.hidden if parent else frozenset()
+        )
+        self._positions: dict[Dim, torch.Tensor] = {}
+        self._gathers: WeakKeyDictionary[Cell, tuple[tuple[int, int], Batched]] = (
+            WeakKeyDictionary()
+        )
+
+    def positions(self, dim: Dim) -> torch.Tensor:
+        """Where each live lane lies along a hidden dim."""
+        if dim not in self._positions:
+            self._positions[dim] = self._locate(dim)
+        return self._positions[dim]
+
+    def _locate(self, dim: Dim) -> torch.Tensor:
+        if dim is self.dim:
+            return torch.arange(dim.size, device=self.rows.device)
+        stride = 1
+        for source in reversed(self.sources):
+            if source is dim:
+                return self.rows if len(self.sources) == 1 else self.rows // stride % dim.size
+            stride *= source.size
+        assert self.parent is not None
+        return self.parent.positions(dim)[self.positions(self.parent.dim)]
+
+    def _addressed(self, value: Batched) -> tuple[Batched, list[torch.Tensor]]:
+        """The value with the dims that live lanes index moved first, and those indices."""
+        indexed = [dim for dim in value.dims if dim in self.hidden or dim is self.dim]
+        return value.leading(indexed), [self.positions(dim).to(value.device) for dim in indexed]
+
+    def narrow(self, value: Batched) -> Batched:
+        """A copy of the live lanes of the value, or itself if it is the same in all of them."""
+        if self.hidden.isdisjoint(value.dims):
+            return value
+        # Whatever the grad mode, since the copy may be used again under another.
+        with torch.enable_grad():
+            return take_lanes(*self._addressed(value), self.dim)
+
+    def scatter(self, live: Batched, home: Batched) -> None:
+        """Writes to ``home`` the changed result of ``narrow(home)``."""
+        home, index = self._addressed(home)
+        home.data.index_put_(tuple(index), live.aligned((self.dim, *home.dims[len(index) :])))
+
+    def read(self, cell: Cell) -> Batched:
+        """The live lanes of a cell, gathered once for each state of it."""
+        value = cell.value
+        if self.hidden.isdisjoint(value.dims):
+            return value
+        stamp = (cell.version, write_count(value.data))
+        known = self._gathers.get(cell)
+        if known is None or known[0] != stamp:
+            # Through the parent, whose copy is small: the gradient of a gather is as large as its source.
+            nearest = self.parent.read(cell) if self.parent else value
+            known = self._gathers[cell] = (stamp, self.narrow(nearest))
+        return known[1]
+
+    def subset(self, kept: torch.Tensor) -> Lanes:
+        """Siblings of these lanes, made of those at positions ``kept``."""
+        return Lanes(self.parent, self.sources, self.rows[kept])
+
+    def hand_over(self, heir: Lanes, kept: torch.Tensor) -> None:
+        """Gives what was gathered so far to ``heir = self.subset(kept)``."""
+        with torch.enable_grad():
+            for cell, (stamp, value) in list(self._gathers.items()):
+                if stamp[0] == cell.version:
+                    heir._gathers[cell] = (stamp, self.restrict(value, heir, kept))
+        self.forget()
+
+    def restrict(self, value: Batched, heir: Lanes, kept: torch.Tensor) -> Batched:
+        """A value of these lanes, as a value of ``heir = self.subset(kept)``."""
+        if not any(dim is self.dim for dim in value.dims):
+            return value
+        return take_lanes(value.leading([self.dim]), [kept.to(value.device)], heir.dim)
+
+    def forget(self) -> None:
+        self._gathers.clear()
+
+    def within(self, other: Lanes | None) -> bool:
+        """Whether these lanes are ``other`` or lie in a branch nested in it."""
+        return other is None or other is self or other.dim in self.hidden
+
+    def membership(self) -> Batched:
+        """Whether each lane of the sources' grid is live."""
+        sizes = [dim.size for dim in self.sources]
+        mask = torch.zeros(sizes, dtype=torch.bool, device=self.rows.device)
+        mask.view(-1)[self.rows] = True
+        return Batched(mask, self.sources)
+
+    def describe_first(self) -> str:
+        return ", ".join(f"{dim}={int(self.positions(dim)[0])}" for dim in self.roots)
+
+
+def take_lanes(value: Batched, index: Sequence[torch.Tensor], dim: Dim) -> Batched:
+    """Replaces the leading dims by ``dim``, keeping the order of each lane's strides."""
+    data, count = value.data, len(index)
+    if data.requires_grad:
+        keep_zeros_zero(data)
+    order = None if data.is_contiguous() else value.memory_order()
+    if order is not None:
+        data = data.permute(order)
+    data = data.index_select(0, index[0]) if count == 1 else data[tuple(index)].contiguous()
+    if order is not None:
+        data = data.permute([0, *(axis - count + 1 for axis in inverse_of(order)[count:])])
+    return Batched(data, (dim, *value.dims[count:]))
+
+
+def roots_of(dims: Sequence[Dim], *, seen_from: Lanes | None = None) -> tuple[Dim, ...]:
+    """The dims with each flat one replaced by those it lists, as code in ``seen_from`` knows them."""
+    found: dict[Dim, None] = {}
+    for dim in dims:
+        lanes = dim._lanes
+        if lanes is not None and lanes is not seen_from:
+            found.update(dict.fromkeys(roots_of(lanes.sources, seen_from=seen_from)))
+        else:
+            found[seen_from.dim if seen_from and dim in seen_from.hidden else dim] = None
+    return tuple(found)
+
+
+def spread(value: Batched, fill: float = 0) -> Batched:
+    """The value along the roots of its flat dim, with ``fill`` in the lanes that are not live."""
+    lanes = next((dim._lanes for dim in value.dims if dim._lanes is not None), None)
+    if lanes is None:
+        return value
+    value = value.leading([lanes.dim])
+    grid = value.data.new_full((*(dim.size for dim in lanes.roots), *value.data.shape[1:]), fill)
+    index = tuple(lanes.positions(dim).to(value.device) for dim in lanes.roots)
+    return Batched(grid.index_put(index, value.data), (*lanes.roots, *value.dims[1:]))

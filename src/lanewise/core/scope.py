@@ -1,0 +1,71 @@
+"""The ambient state: who interprets calls, which lanes are live and which vmaps are running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+
+if TYPE_CHECKING:
+    from lanewise.core.dim import Dim
+    from lanewise.core.frame import Frame
+    from lanewise.core.lanes import Lanes
+    from lanewise.core.registry import Op
+
+
+class Interpreter(Protocol):
+    """Runs a program or records it. Lower layers reach higher ones through this alone."""
+
+    recording: bool
+
+    def call(self, op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+        """One torch call or primitive, already lowered: no stand-in is among its arguments."""
+
+    def switch(self, index: torch.Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
+        """In each lane, the tree that ``branches[index]`` returns. The index is 0-d and in range:
+        int64, or bool with false first."""
+
+    def while_loop(
+        self, test: Callable[[list], Any], body: Callable[[list], list], state: list
+    ) -> list:
+        """In each lane, ``while test(state): state = body(state)``. The test gives a Python bool
+        or a 0-d bool tensor. The list is taken over, so that old values can die."""
+
+    def agreed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The plain value that the tensor has in all live lanes; regroups them until it has one."""
+
+    def prepare(self, fn: Any) -> Any:
+        """The form in which to run a function of the user's."""
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """Changed only by entering a copy."""
+
+    interpreter: Interpreter
+    lanes: Lanes | None = None
+    frames: tuple[Frame, ...] = ()
+    catching: bool = False  # calls on plain tensors are seen too, and their results are Tensors
+    functorch_level: int = 0
+
+    def visible(self, dims: Sequence[Dim]) -> tuple[Dim, ...]:
+        """The dims that a value varying along ``dims`` has here."""
+        lanes = self.lanes
+        if lanes is None:
+            return tuple(dims)
+        return tuple(dict.fromkeys(lanes.dim if dim in lanes.hidden else dim for dim in dims))
+
+    def lane_dims(self) -> tuple[Dim, ...]:
+        """The dims along which the running code is repeated, whatever its arguments."""
+        narrowed = () if self.lanes is None else self.lanes.roots
+        return self.visible([*(frame.dim for frame in self.frames), *narrowed])
+
+
+# The eager interpreter lives in a higher layer, which puts it here when it is imported.
+ROOT = Scope(None)  # type: ignore[arg-type]
+
+ambient: ContextVar[Scope] = ContextVar("lanewise scope", default=ROOT)
+current_scope = ambient.get

@@ -1,0 +1,97 @@
+"""The tensor that user code holds: it looks like one lane and stands for all."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lanewise.core.batched import Batched
+from lanewise.core.cell import Cell, View
+from lanewise.core.lanes import Lanes, roots_of
+from lanewise.core.torch_private import make_wrapper
+
+if TYPE_CHECKING:
+    from lanewise.core.dim import Dim
+
+
+class Tensor(torch.Tensor):
+    """A tensor with first-class dims. Its shape counts positional axes only."""
+
+    # A cell and a chain of views say what the tensor is. _value caches the outcome: it holds while
+    # _lanes are the live lanes and _stamp is the cell's version.
+    _cell: Cell
+    _views: tuple[View, ...]
+    _value: Any
+    _lanes: Lanes | None
+    _stamp: int
+
+    _dispatch: Callable[[Any, tuple, dict[str, Any]], Any]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return cls._dispatch(func, args, kwargs or {})
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        from lanewise.core.aten_door import dispatch_aten
+
+        return dispatch_aten(func, args, kwargs or {})
+
+    @property
+    def dims(self) -> tuple[Dim, ...]:
+        """The dims that this tensor varies along. Those of a vmap are not listed."""
+        known = (*self._value.dims, *(() if self._views else self._cell.value.dims))
+        return tuple(dim for dim in roots_of(known) if dim._frame is None)
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._value.shape
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return self._value.ndim
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self._value.dtype
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self._value.device
+
+    def dim(self) -> int:
+        return self._value.ndim
+
+    def numel(self) -> int:
+        return self._value.shape.numel()
+
+    def _become(self, other: Tensor) -> None:
+        """Takes on the other's identity, for ops such as ``squeeze_`` that change no element."""
+        self._cell, self._views, self._value = other._cell, other._views, other._value
+        self._lanes, self._stamp = other._lanes, other._stamp
+
+
+def make_tensor(value: Any, cell: Cell, views: tuple[View, ...], lanes: Lanes | None) -> Tensor:
+    """Call with torch functions disabled. ``value`` is what the views of the cell give in ``lanes``."""
+    if type(value) is Batched:
+        data, count = value.data, len(value.dims)
+        shape, strides = data.shape[count:], data.stride()[count:]
+    else:
+        data, shape, strides = value, value.shape, value.strides
+    tensor = make_wrapper(
+        Tensor,
+        shape,
+        strides,
+        dtype=data.dtype,
+        device=data.device,
+        requires_grad=data.requires_grad,
+    )
+    tensor._cell, tensor._views, tensor._value = cell, views, value
+    tensor._lanes, tensor._stamp = lanes, cell.version
+    return tensor

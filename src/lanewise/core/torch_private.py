@@ -1,0 +1,28 @@
+"""Every private name of torch that Lanewise relies on, so that a new release is checked here."""
+
+from typing import Any
+
+import torch
+import torch.utils._pytree as _pytree
+
+no_torch_function = torch._C.DisableTorchFunction
+make_wrapper = torch.Tensor._make_wrapper_subclass
+shares_storage = torch._C._is_alias_of
+function_modes = torch.overrides._get_current_function_mode_stack
+forward_grad_enabled = torch._C._is_fwd_grad_enabled
+jit_is_tracing = torch._C._is_tracing
+pytree_nodes: dict[Any, Any] = _pytree.SUPPORTED_NODES
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    """Grows with each write to the tensor or an alias. Inference tensors keep no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def functorch_level() -> int:
+    """How many ``torch.func`` transforms are running."""
+    return torch._C._functorch.maybe_current_level() or 0

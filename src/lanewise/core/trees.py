@@ -1,0 +1,140 @@
+"""Nested containers: tuples, lists, dicts, dataclasses and whatever torch's pytree knows."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from lanewise.core.torch_private import pytree_nodes
+
+MAX_DEPTH = 100
+
+
+class Branching(NamedTuple):
+    """One container, taken apart."""
+
+    keys: Sequence[Any]
+    children: Sequence[Any]
+    rebuild: Callable[[Sequence[Any]], Any]
+    named: bool = False
+
+    def path_to(self, key: Any) -> str:
+        return f".{key}" if self.named else f"[{key!r}]"
+
+
+def take_apart(node: Any) -> Branching | None:
+    """The parts of a container, or None for a leaf."""
+    kind = type(node)
+    if kind is tuple or kind is list:
+        return Branching(range(len(node)), node, kind)
+    if isinstance(node, torch.Tensor) or kind is torch.Size:
+        return None
+    if isinstance(node, tuple) and hasattr(kind, "_make"):
+        return Branching(kind._fields, node, kind._make, named=True)
+    if isinstance(node, dict) and not dataclasses.is_dataclass(node):
+        keys = list(node)
+        return Branching(keys, list(node.values()), lambda new: _dict_like(node, keys, new))
+    if registered := pytree_nodes.get(kind):
+        children, context = registered.flatten_fn(node)
+        labels = list(node) if isinstance(node, dict) else range(len(children))
+        return Branching(labels, children, lambda new: registered.unflatten_fn(new, context))
+    if dataclasses.is_dataclass(kind):
+        fields = [field.name for field in dataclasses.fields(kind)]
+        names = [
+            n for n in dict.fromkeys([*fields, *getattr(node, "__dict__", ())]) if hasattr(node, n)
+        ]
+        children = [getattr(node, name) for name in names]
+        return Branching(names, children, lambda new: _object_like(node, names, new), named=True)
+    return None
+
+
+def _dict_like(model: dict, keys: Sequence[Any], values: Sequence[Any]) -> dict:
+    rebuilt = copy.copy(model)
+    for key, value in zip(keys, values, strict=True):
+        rebuilt[key] = value
+    return rebuilt
+
+
+def _object_like(model: Any, names: Sequence[str], values: Sequence[Any]) -> Any:
+    # Not through the constructor: __post_init__ has already had its say.
+    rebuilt = copy.copy(model)
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(rebuilt, name, value)
+    return rebuilt
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise ValueError(
+            f"containers nest more than {MAX_DEPTH} deep, or one holds itself; "
+            "flatten them, or pass the object in a closure"
+        )
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any, *, reuse: bool = False, depth: int = 0) -> Any:
+    """The tree with ``fn`` applied to each leaf. ``reuse`` keeps containers that did not change."""
+    parts = take_apart(tree)
+    if parts is None:
+        return fn(tree)
+    check_depth(depth)
+    children = [map_leaves(fn, child, reuse=reuse, depth=depth + 1) for child in parts.children]
+    if reuse and all(new is old for new, old in zip(children, parts.children, strict=True)):
+        return tree
+    return parts.rebuild(children)
+
+
+def leaves_with_paths(tree: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
+    parts = take_apart(tree)
+    if parts is None:
+        yield path, tree
+        return
+    check_depth(depth)
+    for key, child in zip(parts.keys, parts.children, strict=True):
+        yield from leaves_with_paths(child, path + parts.path_to(key), depth + 1)
+
+
+def leaves(tree: Any, depth: int = 0) -> list[Any]:
+    parts = take_apart(tree)
+    if parts is None:
+        return [tree]
+    check_depth(depth)
+    return [leaf for child in parts.children for leaf in leaves(child, depth + 1)]
+
+
+def with_leaves(tree: Any, new_leaves: Sequence[Any]) -> Any:
+    remaining = iter(new_leaves)
+    return map_leaves(lambda _: next(remaining), tree)
+
+
+def map_arguments(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Like ``map_leaves``, for just the containers that torch calls take and return."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([map_arguments(fn, item) for item in value])
+    if kind is dict:
+        return {key: map_arguments(fn, item) for key, item in value.items()}
+    if kind is slice:
+        return slice(fn(value.start), fn(value.stop), fn(value.step))
+    if isinstance(value, tuple) and kind is not torch.Size:
+        return getattr(kind, "_make", kind)([map_arguments(fn, item) for item in value])
+    return fn(value)
+
+
+def arguments_in(value: Any) -> list[Any]:
+    """What ``map_arguments`` would visit, in its order."""
+    found: list[Any] = []
+    pending = [value]
+    while pending:
+        item = pending.pop()
+        kind = type(item)
+        if kind is list or (isinstance(item, tuple) and kind is not torch.Size):
+            pending += reversed(item)
+        elif kind is dict:
+            pending += reversed(item.values())
+        elif kind is slice:
+            found += (item.start, item.stop, item.step)
+        else:
+            found.append(item)
+    return found

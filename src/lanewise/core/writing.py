@@ -1,0 +1,119 @@
+"""Writes: widen the cell if lanes come to differ, change the live lanes, store them back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import torch
+
+from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.batched import Batched
+from lanewise.core.cell import Cell, View
+from lanewise.core.dim import Dim
+from lanewise.core.errors import DimensionBindError
+from lanewise.core.lanes import Lanes, roots_of
+from lanewise.core.reading import apply_view, check_in_scope, view_arguments
+from lanewise.core.scope import Scope
+
+ALIASED = (
+    "this write goes to a tensor that, after a branch or loop, is the same as another tensor in "
+    "only some lanes; clone one of them first, or compute a new tensor instead of writing"
+)
+
+
+def write(
+    cell: Cell,
+    views: Sequence[View],
+    varying: Sequence[Dim],
+    scope: Scope,
+    change: Callable[[Batched], None],
+) -> None:
+    """Has ``change`` alter in place the live lanes of a view, by values that vary along some dims."""
+    lanes = scope.lanes
+    check_in_scope(cell.value, lanes)
+    if cell.twins and cell.living_twins():
+        go_lane_by_lane(scope.lane_dims(), ALIASED)
+        raise RuntimeError(ALIASED)
+    home = cell.scope.lanes if cell.scope else None
+    if lanes is not None and lanes is not home:
+        varying = [*varying, lanes.dim]
+    missing = missing_dims(cell, views, roots_of(varying, seen_from=home), home)
+    _journal(cell, scope)
+    if missing:
+        with torch.enable_grad():
+            cell.value = cell.value.leading(missing).packed()
+    cell.version += 1
+
+    stores: list[Callable[[], None]] = []
+
+    def live_part(value: Batched) -> Batched:
+        live = lanes.narrow(value) if lanes else value
+        if lanes and live is not value:
+            stores.append(partial(lanes.scatter, live, value))
+        return live
+
+    value = live_part(cell.value)
+    for view in views:
+        base, value = value, apply_view(view, value, lanes)
+        if view.op.write_back is not None:
+            args, kwargs = view_arguments(view, base, lanes)
+            stores.append(partial(view.op.write_back, value, *args, **kwargs))
+        value = live_part(value)
+    change(value)
+    for store in reversed(stores):
+        store()
+
+
+def missing_dims(
+    cell: Cell, views: Sequence[View], varying: Iterable[Dim], home: Lanes | None
+) -> list[Dim]:
+    """The dims that the cell must gain for a write; raises if it cannot."""
+    wanted = dict.fromkeys(varying)
+    present = set(cell.value.dims)
+    for view in views:
+        for dim in roots_of(view.adds, seen_from=home):
+            # An index that a vmap varies picks from each lane's own copy. One that the user's dim
+            # varies scatters into a single tensor.
+            if view.op.write_back is not None and any(d._frame for d in roots_of([dim])):
+                wanted[dim] = None
+            else:
+                present.add(dim)
+    missing = [dim for dim in wanted if dim not in present]
+    for dim in roots_of(missing):
+        if dim._frame is not None:
+            if cell.scope is None or dim._frame not in cell.scope.frames:
+                raise RuntimeError(
+                    f"each lane would write its own values to a tensor of shape "
+                    f"{tuple(cell.value.shape)} that all lanes of the vmap share; create or clone "
+                    "that tensor inside the function, or map over it"
+                )
+        elif cell.scope is None or any(view.adds for view in views):
+            raise DimensionBindError(
+                f"the values written differ along dim {dim} of size {dim.size}, which their target "
+                "does not have; reduce that dim or index the target with it"
+            )
+    return missing
+
+
+def _journal(cell: Cell, scope: Scope) -> None:
+    born_in = cell.scope.frames if cell.scope else ()
+    value = cell.value
+    key = id(cell) if cell.scope else id(value.data)
+    watchers = [f for f in scope.frames if f not in born_in and key not in f.journal]
+    if not watchers:
+        return
+    # A leaf can only have been written with grad off; anything else must get its history back.
+    with_history = not value.data.is_leaf or not value.data.requires_grad
+    grad_enabled = with_history and torch.is_grad_enabled()
+    with torch.set_grad_enabled(grad_enabled):
+        saved = value.data.clone()
+
+    def undo() -> None:
+        with torch.set_grad_enabled(grad_enabled):
+            value.data.copy_(saved)
+        cell.value = value
+        cell.version += 1
+
+    for frame in watchers:
+        frame.journal[key] = undo

@@ -1,0 +1,1 @@
+"""How each torch call acts on tensors with dims, a module per family."""
