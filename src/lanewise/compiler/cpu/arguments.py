@@ -1,0 +1,55 @@
+"""Where a kernel finds its sizes, tensors and scalars: one array of 64-bit words."""
+
+import struct
+
+import torch
+
+from lanewise.compiler.cpu.text import Function
+from lanewise.compiler.lane.program import Program
+
+# The first words tell the runtime what to run; ``runtime.launch`` says what they mean.
+HEADER = ("run", "scratch", "length", "span", "items", "batch", "threads", "team", "main_thread")
+
+
+class Arguments:
+    """After the header: the grid, each buffer's address and strides, and the scalars.
+
+    A buffer that accumulates is passed as float64 or int64, with a leading axis over threads.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.accumulated = sorted(
+            {s.attribute for s in program.body.walk() if s.op == "accumulate"}
+        )
+        self._starts = []
+        words = len(HEADER) + program.grid_rank
+        for number, buffer in enumerate(program.buffers):
+            self._starts.append(words)
+            words += 1 + buffer.rank + (number in self.accumulated)
+        self._scalars = words
+        kinds = "".join("d" if dtype.is_floating_point else "q" for dtype in program.scalars)
+        self.pack = struct.Struct("q" * words + kinds).pack
+
+    def size(self, function: Function, axis: int) -> str:
+        return _word(function, len(HEADER) + axis, "i64")
+
+    def address(self, function: Function, buffer: int) -> str:
+        return _word(function, self._starts[buffer], "ptr")
+
+    def stride(self, function: Function, buffer: int, axis: int) -> str:
+        return _word(function, self._starts[buffer] + 1 + axis, "i64")
+
+    def scalar(self, function: Function, position: int) -> str:
+        kind = "double" if self.program.scalars[position].is_floating_point else "i64"
+        return _word(function, self._scalars + position, kind)
+
+
+def widest(dtype: torch.dtype) -> torch.dtype:
+    """The type in which scalars are passed and sums are kept."""
+    return torch.float64 if dtype.is_floating_point else torch.int64
+
+
+def _word(function: Function, position: int, kind: str) -> str:
+    pointer = function.once(f"getelementptr i64, ptr %arguments, i64 {position}")
+    return function.once(f"load {kind}, ptr {pointer}")

@@ -1,0 +1,142 @@
+"""Compiles a program on its first launch, and launches it."""
+
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from lanewise.compiler.cpu import jit, runtime
+from lanewise.compiler.cpu.arguments import Arguments, widest
+from lanewise.compiler.cpu.layout import cost
+from lanewise.compiler.cpu.module import write_module
+from lanewise.compiler.cpu.scratch import LARGEST_GROUP, SPAN
+from lanewise.compiler.lane.printer import format_program
+from lanewise.compiler.lane.program import Program
+
+# An axis shorter than this leaves most of a group idle.
+_SHORT_AXIS = 32
+
+# Launches of fewer lanes are over before a better layout could be compiled.
+_FEW_LANES = 1 << 12
+
+# Statements times lanes that make it worth waking one more thread. Trip counts are not known, so
+# each loop is taken to make many turns.
+_WORK_FOR_A_THREAD = 1 << 16
+_TURNS = 64
+
+# Threads are left out if their copies of the buffers that accumulate would take more than this.
+_SUM_BYTES = 1 << 30
+
+
+class _Code(NamedTuple):
+    run: int
+    scratch_bytes: int
+    library: Any
+
+
+class CpuKernel:
+    """A ``Kernel``. Any number of Python threads may launch it at once.
+
+    Vectors lie along one axis of the grid: the last that is not short, else the longest. The code
+    for an axis is compiled when a launch first needs it. Sums are kept in float64, a copy for each
+    thread; work goes to whichever thread is free, so their last bits can differ between launches.
+    """
+
+    def __init__(self, program: Program, target: jit.Target) -> None:
+        self._program, self._target = program, target
+        self._arguments = Arguments(program)
+        self._work = cost(program.body, _TURNS) + 1
+        self._codes: dict[int, _Code] = {}
+        self._compiling = threading.Lock()
+
+    def source(self) -> str:
+        return write_module(self._program, self._any_axis(), self._target)
+
+    def assembly(self) -> str:
+        return jit.assembly(self.source(), self._target)
+
+    def __call__(
+        self, grid: Sequence[int], buffers: Sequence[torch.Tensor], scalars: Sequence[int | float]
+    ) -> bool:
+        lanes = math.prod(grid)
+        if not lanes:
+            return True
+        axis = self._axis(grid, lanes) if len(grid) > 1 else 0
+        code = self._codes.get(axis) or self._compile(axis)
+        threads = max(1, min(torch.get_num_threads(), lanes * self._work // _WORK_FOR_A_THREAD))
+        sums = {}
+        if accumulated := self._arguments.accumulated:
+            copy_bytes = 8 * sum(buffers[number].numel() for number in accumulated) + 1
+            threads = max(1, min(threads, _SUM_BYTES // copy_bytes))
+            sums = {number: _zeros_for_each(threads, buffers[number]) for number in accumulated}
+
+        # Each thread gets several turns, so that one slow piece does not hold up the launch.
+        length = grid[axis] if grid else 1
+        share = lanes // (4 * threads) if threads > 1 else lanes
+        span = min(SPAN, (share // LARGEST_GROUP + 1) * LARGEST_GROUP)
+        items = lanes // length * -(-length // span)
+        batch = max(1, min(span // length, items // (4 * threads)), items // (64 * threads))
+        words = [code.run, code.scratch_bytes, length, span, items, batch, min(threads, items)]
+        words += (runtime.team, threading.main_thread().ident or 0, *grid)
+        for number, buffer in enumerate(buffers):
+            tensor = sums.get(number, buffer)
+            words += (tensor.data_ptr(), *tensor.stride())
+
+        state = runtime.runtime().launch(self._arguments.pack(*words, *scalars))
+        if state == runtime.OUT_OF_MEMORY:
+            raise MemoryError(
+                "a compiled kernel ran out of memory; the gradient of a loop keeps values from "
+                "each of its steps, so take fewer steps or differentiate less of the loop"
+            )
+        for number, copies in sums.items():
+            buffers[number].copy_(copies.sum(0) if threads > 1 else copies[0])
+        return state == runtime.DONE
+
+    def _any_axis(self) -> int:
+        return next(iter(self._codes), max(self._program.grid_rank - 1, 0))
+
+    def _axis(self, grid: Sequence[int], lanes: int) -> int:
+        if self._codes and lanes < _FEW_LANES:
+            return self._any_axis()
+        return max(range(len(grid)), key=lambda axis: (min(grid[axis], _SHORT_AXIS), axis))
+
+    def _compile(self, axis: int) -> _Code:
+        with self._compiling:
+            if axis not in self._codes:
+                code = jit.machine_code(
+                    f"{axis} {format_program(self._program)}",
+                    lambda: write_module(self._program, axis, self._target),
+                    self._target,
+                )
+                library = jit.load(code, ["run", "scratch_bytes"], runtime.runtime().services)
+                scratch_bytes = ctypes.c_int64.from_address(library["scratch_bytes"]).value
+                self._codes[axis] = _Code(library["run"], scratch_bytes, library)
+        return self._codes[axis]
+
+
+def _zeros_for_each(threads: int, buffer: torch.Tensor) -> torch.Tensor:
+    """Rows are a cache line apart, so that threads do not contend for small buffers."""
+    size = buffer.numel()
+    rows = buffer.new_zeros((threads, size + 8), dtype=widest(buffer.dtype))
+    return rows[:, :size].view(threads, *buffer.shape)
+
+
+@dataclass(frozen=True)
+class _Request:
+    text: str
+    program: Program = field(compare=False)
+
+
+@functools.lru_cache(maxsize=1024)
+def _kernel(request: _Request) -> CpuKernel:
+    return CpuKernel(request.program, jit.host())
+
+
+def compile_kernel(program: Program) -> CpuKernel:
+    """The kernel for this machine. Programs that print alike share one."""
+    return _kernel(_Request(format_program(program), program))

@@ -1,0 +1,114 @@
+"""Decides what stays scalar, and how many vectors are in flight."""
+
+from collections.abc import Iterable, Iterator
+
+from lanewise.compiler.cpu.jit import Target
+from lanewise.compiler.lane.program import RARE, Block, Statement, Value
+
+LOOPS = ("loop", "for")
+
+# Rough cycles for one vector. Anything else costs 1.
+_COSTS = {
+    **dict.fromkeys(("const", "scalar", "lane", "bitcast", "detach"), 0),
+    **dict.fromkeys(("div", "sqrt", "push", "pop", "accumulate"), 8),
+    **dict.fromkeys(("quotient", "remainder"), 40),
+}
+
+# Statements times vectors in flight. LLVM takes about 30 µs for each.
+_CODE_BUDGET = 1200
+
+
+def varying_values(body: Block, axis: int, also: Iterable[Value] = ()) -> set[Value]:
+    """The values that can differ among the live lanes of a group that lies along a grid axis.
+
+    Unlike ``analysis.uniform_values``, this keeps the other axes' positions scalar, and so too the
+    counter of a loop that lanes leave at different times: those still in it agree.
+    """
+    users: dict[Value, list[Value]] = {}
+    pending = list(also)
+
+    def flows(sources: Iterable[Value], *targets: Value) -> None:
+        for source in sources:
+            users.setdefault(source, []).extend(targets)
+
+    for statement in body.walk():
+        op, args, results = statement.op, statement.args, statement.results
+        if op in ("pop", "near_top") or (op == "lane" and statement.attribute == axis):
+            pending.extend(results)
+        elif op in LOOPS:
+            (inner,) = statement.blocks
+            for slot in range(-len(results), 0):
+                flows((args[slot], inner.yields[slot]), inner.params[slot], results[slot])
+            if op == "loop":
+                flows(inner.yields[:1], *results)
+        else:
+            flows(args, *results)
+            for block in statement.blocks:
+                for choice, result in zip(block.yields, results, strict=True):
+                    flows([choice], result)
+
+    varying: set[Value] = set()
+    while pending:
+        if (value := pending.pop()) not in varying:
+            varying.add(value)
+            pending.extend(users.get(value, ()))
+    return varying
+
+
+def usual(block: Block) -> Iterator[Statement]:
+    """Like ``Block.walk``, without the blocks that hardly any lane enters."""
+    for statement in block.statements:
+        yield statement
+        for inner in statement.blocks[statement.attribute == RARE :]:
+            yield from usual(inner)
+
+
+def cost(block: Block, turns: int = 1) -> int:
+    """Rough cycles for one vector, if each loop takes this many turns."""
+    total = 0
+    for statement in block.statements:
+        inner = sum(cost(b, turns) for b in statement.blocks[statement.attribute == RARE :])
+        total += _COSTS.get(statement.op, 1) + inner * (turns if statement.op in LOOPS else 1)
+    return total
+
+
+def group_shape(block: Block, varying: set[Value], target: Target) -> tuple[int, int]:
+    """The lanes in a vector, and the vectors in flight.
+
+    A vector is a register of the type that most of the arithmetic uses. One vector cannot keep a
+    processor busy, as each instruction waits about four cycles for the one before; more than fit
+    in the registers spill.
+    """
+    statements = [s for s in usual(block) if any(value in varying for value in s.results + s.args)]
+    dtypes = [s.results[0].dtype for s in statements if s.results and s.op != "lane"]
+    floats = [dtype for dtype in dtypes if dtype.is_floating_point]
+    sizes = [dtype.itemsize for dtype in floats or dtypes]
+    size = 8 if sizes.count(8) > sizes.count(4) else 4
+    width = target.vector_bytes // size
+
+    loops = [s.blocks[0] for s in statements if s.op in LOOPS]
+    if not loops and cost(block) < 24:
+        return width, 1  # the processor overlaps short groups by itself
+    live = max(_most_live(body, varying, size) for body in loops or [block])
+    for count in (4, 2):
+        if count * len(statements) <= _CODE_BUDGET and count * live <= 2 * target.registers:
+            return width, count
+    return width, 1
+
+
+def _most_live(block: Block, varying: set[Value], size: int) -> int:
+    """The most registers that one vector's values fill at once, were the branches flat."""
+
+    def registers(value: Value) -> int:
+        return -(-value.dtype.itemsize // size) if value.dtype.itemsize > 1 else 0
+
+    live = {*block.yields, *block.params} & varying
+    now = most = sum(map(registers, live))
+    for statement in reversed(list(usual(block))):
+        done = live.intersection(statement.results)
+        needed = varying.intersection(statement.args) - live
+        live -= done
+        live |= needed
+        now += sum(map(registers, needed)) - sum(map(registers, done))
+        most = max(most, now)
+    return most

@@ -1,0 +1,205 @@
+"""Loads, stores and sums that touch only the addresses of live lanes.
+
+Strides are known only at launch, so an access along a line tests its step: 1 takes vector
+instructions, and any other a scalar loop over the live lanes. That loop is as fast as most
+processors' gathers and compiles to far less than LLVM's expansion of one.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from lanewise.compiler.cpu.arguments import Arguments, widest
+from lanewise.compiler.cpu.arithmetic import as_line, cast, from_stored, to_stored
+from lanewise.compiler.cpu.runtime import thread_field
+from lanewise.compiler.cpu.vectors import STORED, Form, Group, Lanes, uniform
+from lanewise.compiler.lane.program import LOADED_AS
+
+
+class Place(NamedTuple):
+    """``pointer[step * position + offsets[position]]`` at each position; either may be absent."""
+
+    dtype: torch.dtype
+    pointer: str
+    step: str | None = None
+    offsets: Lanes | None = None
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.step is None and self.offsets is None
+
+
+class Memory:
+    def __init__(self, group: Group, arguments: Arguments) -> None:
+        self._group, self._arguments, self._function = group, arguments, group.function
+
+    def locate(self, buffer: int, index: list[Lanes]) -> Place:
+        """A place in a buffer, or in this thread's copy of one that accumulates."""
+        function, dtype = self._function, self._arguments.program.buffers[buffer].dtype
+        if buffer in self._arguments.accumulated:
+            thread = function.once(f"load i64, ptr {thread_field(function, 'number')}")
+            dtype, index = widest(dtype), [uniform(torch.int64, thread), *index]
+        pointer = self._arguments.address(function, buffer)
+        step, offsets = None, None
+        scattered = not all(map(as_line, index))
+        for axis, position in enumerate(index):
+            stride = self._arguments.stride(function, buffer, axis)
+            line = as_line(position)
+            if line is None or (scattered and not position.uniform):
+                offsets = self._offsets(offsets, position, stride)
+                continue
+            first = function.let(f"mul i64 {line.first}, {stride}")
+            pointer = function.at(pointer, STORED[dtype], first)
+            if not position.uniform:
+                term = function.let(f"mul i64 {line.step}, {stride}")
+                step = function.let(f"add i64 {step}, {term}") if step else term
+        return Place(dtype, pointer, step, offsets)
+
+    def _offsets(self, total: Lanes | None, position: Lanes, stride: str) -> Lanes:
+        def write(form: Form, before: str, index: str, factor: str) -> str:
+            kind = form.of("i64")
+            return form.let(f"add {kind} {before}, {form.let(f'mul {kind} {index}, {factor}')}")
+
+        start, factor = total or uniform(torch.int64, "0"), uniform(torch.int64, stride)
+        return self._group.map(torch.int64, write, start, position, factor)
+
+    def load(self, place: Place, mask: Lanes) -> Lanes:
+        if place.is_uniform:  # safe, as code runs only while some lane is live
+            scalar = self._function.let(f"load {STORED[place.dtype]}, ptr {place.pointer}")
+            raw = uniform(place.dtype, scalar)
+        else:
+            raw = Lanes(place.dtype, self._read(place, mask))
+        return self._group.map(
+            LOADED_AS[place.dtype], lambda form, x: from_stored(form, x, place.dtype), raw
+        )
+
+    def _read(self, place: Place, mask: Lanes) -> tuple[str, ...]:
+        group, function, element = self._group, self._function, STORED[place.dtype]
+        if place.offsets and group.target.has_mask_registers and place.dtype.itemsize >= 4:
+            return self._gather(place, place.offsets, mask)
+        masked = bool(place.step) and group.target.masks_loads(place.dtype.itemsize)
+        direct = self._is_direct(place, mask, masked=masked)
+        with (
+            function.when(function.negate(direct), rarely=bool(place.step)),
+            self._each_lane(place, mask) as (address, spare),
+        ):
+            self._copy(element, address, spare)
+        source = function.let(f"select i1 {direct}, ptr {place.pointer}, ptr {group.spare()}")
+        if not masked:
+            return group.read(source, element)
+        form = group.vector
+        kind, name = form.of(element), f"llvm.masked.load.{form.mangled(element)}.p0"
+        return tuple(
+            function.let(
+                f"call {kind} @{name}(ptr {address}, i32 1, "
+                f"{form.of('i1')} {form.test(flags)}, {kind} zeroinitializer)"
+            )
+            for address, flags in zip(group.addresses(source, element), mask.parts, strict=True)
+        )
+
+    def _gather(self, place: Place, offsets: Lanes, mask: Lanes) -> tuple[str, ...]:
+        element = STORED[place.dtype]
+
+        def write(form: Form, offset: str, flags: str) -> str:
+            addresses = form.let(
+                f"getelementptr {element}, ptr {place.pointer}, {form.of('i64')} {offset}"
+            )
+            kind = form.of(element)
+            return form.let(
+                f"call {kind} @llvm.masked.gather.{form.mangled(element)}.v{form.width}p0("
+                f"{form.of('ptr')} {addresses}, i32 {place.dtype.itemsize}, "
+                f"{form.of('i1')} {flags}, {kind} zeroinitializer)"
+            )
+
+        return self._group.map(place.dtype, write, offsets, mask).parts
+
+    def store(self, place: Place, mask: Lanes, value: Lanes) -> None:
+        group, function, element = self._group, self._function, STORED[place.dtype]
+        if not (place.is_uniform and value.uniform):
+            value = group.spread(value)
+        raw = group.map(place.dtype, lambda f, x: to_stored(f, x, value.dtype, place.dtype), value)
+        if raw.uniform:
+            function.do(f"store {element} {raw.parts[0]}, ptr {place.pointer}")
+            return
+        # AVX2 has masked stores too, but AMD's are slower than the scalar loop.
+        masked = bool(place.step) and group.target.has_mask_registers
+        direct = self._is_direct(place, mask, masked=masked)
+        with function.when(direct):
+            self._write(place.pointer, element, raw.parts, mask if masked else None)
+        with function.when(function.negate(direct), rarely=bool(place.step)):
+            group.write(group.spare(), element, raw.parts)
+            with self._each_lane(place, mask) as (address, spare):
+                self._copy(element, spare, address)
+
+    def _write(
+        self, pointer: str, element: str, parts: tuple[str, ...], mask: Lanes | None
+    ) -> None:
+        group, form = self._group, self._group.vector
+        if mask is None:
+            group.write(pointer, element, parts)
+            return
+        addresses = group.addresses(pointer, element)
+        for address, part, flags in zip(addresses, parts, mask.parts, strict=True):
+            self._function.do(
+                f"call void @llvm.masked.store.{form.mangled(element)}.p0("
+                f"{form.of(element)} {part}, ptr {address}, i32 1, {form.of('i1')} {flags})"
+            )
+
+    def accumulate(self, place: Place, mask: Lanes, value: Lanes) -> None:
+        group, function, element = self._group, self._function, STORED[place.dtype]
+        add = "fadd" if place.dtype.is_floating_point else "add"
+        terms = group.map(place.dtype, lambda f, x: cast(f, x, value.dtype, place.dtype), value)
+        terms = group.select(mask, terms, uniform(place.dtype, "zeroinitializer"))
+
+        def add_to(address: str, term: str) -> None:
+            total = function.let(
+                f"{add} {element} {function.let(f'load {element}, ptr {address}')}, {term}"
+            )
+            function.do(f"store {element} {total}, ptr {address}")
+
+        form = group.vector
+        if place.is_uniform:
+            folded = f"{form.of(element)} {group.fold(add, element, terms.parts)}"
+            reduce = f"{element} @llvm.vector.reduce.{add}.{form.mangled(element)}"
+            if place.dtype.is_floating_point:
+                reduce, folded = f"reassoc {reduce}", f"double -0.0, {folded}"
+            add_to(place.pointer, function.let(f"call {reduce}({folded})"))
+            return
+        direct = self._is_direct(place, mask, masked=False)
+        with function.when(direct):
+            pairs = zip(group.read(place.pointer, element), terms.parts, strict=True)
+            sums = tuple(function.let(f"{add} {form.of(element)} {a}, {b}") for a, b in pairs)
+            group.write(place.pointer, element, sums)
+        with function.when(function.negate(direct)):
+            group.write(group.spare(), element, terms.parts)
+            with self._each_lane(place, mask) as (address, spare):
+                add_to(address, function.let(f"load {element}, ptr {spare}"))
+
+    def _is_direct(self, place: Place, mask: Lanes, *, masked: bool) -> str:
+        """Whether vector instructions can reach the place."""
+        if place.step is None:
+            return "false"
+        dense = self._function.let(f"icmp eq i64 {place.step}, 1")
+        return dense if masked else self._function.let(f"and i1 {dense}, {self._group.all(mask)}")
+
+    @contextmanager
+    def _each_lane(self, place: Place, mask: Lanes) -> Iterator[tuple[str, str]]:
+        """Loops over each live lane's address in the place and in the group's spare room."""
+        group, function, element = self._group, self._function, STORED[place.dtype]
+        if place.offsets:
+            group.write(group.spare(1), "i64", place.offsets.parts)
+        with function.each_bit(group.bits(mask)) as lane:
+            if place.offsets:
+                offset = function.let(f"load i64, ptr {function.at(group.spare(1), 'i64', lane)}")
+            else:
+                offset = function.let(f"mul i64 {lane}, {place.step or 0}")
+            yield (
+                function.at(place.pointer, element, offset),
+                function.at(group.spare(), element, lane),
+            )
+
+    def _copy(self, element: str, source: str, destination: str) -> None:
+        value = self._function.let(f"load {element}, ptr {source}")
+        self._function.do(f"store {element} {value}, ptr {destination}")

@@ -1,0 +1,304 @@
+"""Writes statements for one group of lanes, under a mask.
+
+The mask is never empty: a block that no lane enters is skipped, unless it is cheap and pure. So
+scalar code for uniform values is always wanted by some lane, and is safe to run.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from lanewise.compiler.cpu.arguments import Arguments, widest
+from lanewise.compiler.cpu.arithmetic import cast, compute
+from lanewise.compiler.cpu.jit import Target
+from lanewise.compiler.cpu.layout import cost
+from lanewise.compiler.cpu.memory import Memory
+from lanewise.compiler.cpu.runtime import FAILED, thread_field
+from lanewise.compiler.cpu.scratch import Scratch
+from lanewise.compiler.cpu.tape import Tape, tape_of
+from lanewise.compiler.cpu.text import Function, Module
+from lanewise.compiler.cpu.vectors import Group, Held, Lanes, Line, constant, is_literal, uniform
+from lanewise.compiler.lane.analysis import free_values
+from lanewise.compiler.lane.program import ARITHMETIC, RARE, Block, Statement, Value
+
+# A pure block that costs no more than this is run without asking whether any lane wants it.
+_CHEAP = 12
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the functions of one kernel share. Groups lie along the grid's ``axis``."""
+
+    target: Target
+    arguments: Arguments
+    axis: int
+    varying: set[Value]
+    used: set[Value]
+    scratch: Scratch
+    module: Module
+
+
+def _is_pure(block: Block) -> bool:
+    return all(s.op in ARITHMETIC or s.op in ("const", "if") for s in block.walk())
+
+
+class Renderer:
+    """For the group at scratch row ``row``, in a function with ``%arguments`` and ``%thread``.
+
+    ``lane`` statements also need ``%outer``, the flat position over the other axes, and ``%begin``,
+    the position of scratch row 0.
+    """
+
+    def __init__(self, context: Context, group: Group, row: str) -> None:
+        self.values: dict[Value, Lanes] = {}
+        self._context, self._group, self._row = context, group, row
+        self._function, self._memory = group.function, Memory(group, context.arguments)
+        self._tapes: dict[int, Tape] = {}
+
+    def start_tapes(self, block: Block) -> None:
+        sizes = {tape_of(value) for s in block.walk() if s.op == "push" for value in s.args}
+        self._tapes = {size: Tape(self._group, self._memory, size) for size in sorted(sizes)}
+
+    def run(self, statements: Iterable[Statement], mask: Lanes) -> None:
+        for statement in statements:
+            args = [self.values[arg] for arg in statement.args]
+            results = self._statement(statement, args, mask)
+            self.values.update(zip(statement.results, results, strict=True))
+
+    def _block(self, block: Block, args: Sequence[Lanes], mask: Lanes) -> list[Lanes]:
+        self.values.update(zip(block.params, args, strict=True))
+        self.run(block.statements, mask)
+        return [self.values[value] for value in block.yields]
+
+    def _statement(self, statement: Statement, args: list[Lanes], mask: Lanes) -> list[Lanes]:
+        group, memory, attribute = self._group, self._memory, statement.attribute
+        if statement.op in ARITHMETIC:
+            return [compute(group, statement, args)]
+        match statement.op:
+            case "const":
+                return [constant(attribute, statement.results[0].dtype)]
+            case "lane":
+                return [self.values.get(statement.results[0]) or self._position(attribute)]
+            case "scalar":
+                dtype = statement.results[0].dtype
+                passed = self._context.arguments.scalar(self._function, attribute)
+                source = widest(self._context.arguments.program.scalars[attribute])
+                return [uniform(dtype, cast(group.scalar, passed, source, dtype))]
+            case "load":
+                return [memory.load(memory.locate(attribute, args), mask)]
+            case "store":
+                memory.store(memory.locate(attribute, args[1:]), mask, args[0])
+            case "accumulate":
+                memory.accumulate(memory.locate(attribute, args[1:]), mask, args[0])
+            case "fail":
+                self._fail(args[0], mask)
+            case "if":
+                return self._branch(statement, args[0], mask)
+            case "loop":
+                return self.loop(statement, args, mask, group.any)
+            case "for":
+                return self._repeat(statement, args[0], args[1:], mask)
+            case "push":
+                for size, tape in self._tapes.items():
+                    if values := [self.values[v] for v in statement.args if tape_of(v) == size]:
+                        tape.push(values, mask)
+            case "pop":
+                return self._pop(statement.results, mask)
+            case "near_top":
+                size, rows = attribute
+                return [self._tapes[size].near_top(rows, mask)]
+            case "recall":
+                return [self._recall(statement.results[0])]
+            case "keep":
+                self._keep(attribute, args[0])
+            case "assign":
+                varies = attribute in self._context.varying
+                merged = group.select(mask, args[0], self._recall(attribute)) if varies else args[0]
+                self._keep(attribute, merged)
+            case "mark":
+                self._context.scratch.write(group, attribute, self._row, group.both(mask, args[0]))
+            case other:
+                raise ValueError(f"the CPU back end has no instruction for {other!r}")
+        return []
+
+    def _recall(self, column: Value) -> Lanes:
+        row = self._row if column in self._context.varying else None
+        return self._context.scratch.read(self._group, column, row)
+
+    def _keep(self, column: Value, value: Lanes) -> None:
+        row = self._row if column in self._context.varying else None
+        self._context.scratch.write(self._group, column, row, value)
+
+    def _position(self, axis: int) -> Lanes:
+        function, arguments = self._function, self._context.arguments
+        if axis == self._context.axis:
+            return self._group.along(Line(function.let(f"add i64 %begin, {self._row}"), "1"))
+        first, *others = (a for a in range(arguments.program.grid_rank) if a != self._context.axis)
+        position = "%outer"
+        for inner in reversed([a for a in others if a > axis]):
+            position = function.once(f"udiv i64 {position}, {arguments.size(function, inner)}")
+        if axis != first:
+            position = function.once(f"urem i64 {position}, {arguments.size(function, axis)}")
+        return uniform(torch.int64, position)
+
+    def _fail(self, test: Lanes, mask: Lanes) -> None:
+        group, function = self._group, self._function
+        failed = test.parts[0] if test.uniform else group.any(group.both(mask, test))
+        with function.when(failed, rarely=True):
+            function.do(f"call void @lanewise_halt(ptr %thread, i64 {FAILED})")
+            function.leave()
+
+    def _pop(self, results: tuple[Value, ...], mask: Lanes) -> list[Lanes]:
+        popped: dict[Value, Lanes] = {}
+        for size, tape in self._tapes.items():
+            if values := [value for value in results if tape_of(value) == size]:
+                popped.update(zip(values, tape.pop([v.dtype for v in values], mask), strict=True))
+        return [popped[value] for value in results]
+
+    def _hold(self, values: Iterable[Value]) -> list[Held]:
+        varying = self._context.varying
+        return [Held(self._group, value.dtype, uniform=value not in varying) for value in values]
+
+    def _branch(self, statement: Statement, test: Lanes, mask: Lanes) -> list[Lanes]:
+        group, function = self._group, self._function
+        results, rare = self._hold(statement.results), statement.attribute == RARE
+        first, second = statement.blocks
+        if test.uniform:
+            otherwise, after = function.label(), function.label()
+            function.jump_if(function.negate(test.parts[0]), otherwise, likely=rare or None)
+            _set(results, self._block(first, [], mask))
+            function.jump(after, then=otherwise)
+            _set(results, self._block(second, [], mask))
+            function.begin(after)
+            return [result.get() for result in results]
+
+        def is_cheap(block: Block) -> bool:
+            return _is_pure(block) and cost(block) <= _CHEAP and not (rare and block is first)
+
+        # The cheap side goes first, so that only the side that may be skipped has to blend.
+        sides = [(second, group.invert(test)), (first, test)]
+        if is_cheap(first) and not is_cheap(second):
+            sides.reverse()
+        for number, (block, chosen) in enumerate(sides):
+            inner, cold = group.both(mask, chosen), rare and block is first
+            with function.when("true" if is_cheap(block) else group.any(inner), rarely=cold):
+                if cold and _is_pure(block):
+                    values = self._call_apart(block, inner)
+                else:
+                    values = self._block(block, [], inner)
+                for result, value in zip(results, values, strict=True):
+                    result.set(group.select(chosen, value, result.get()) if number else value)
+        return [result.get() for result in results]
+
+    def _call_apart(self, block: Block, mask: Lanes) -> list[Lanes]:
+        """Runs a pure block in a function of its own, one vector at a time.
+
+        Every sine has the same long, rare path for huge arguments; this compiles it once.
+        """
+        group, free = self._group, {value: self.values[value] for value in free_values(block)}
+        fixed = {value: x for value, x in free.items() if x.uniform and is_literal(x.parts[0])}
+        inputs = [value for value in free if value not in fixed]
+        row = f"[{group.size} x i64]"
+
+        def locate(where: Group, frame: str, slot: int, dtype: torch.dtype) -> tuple[str, str]:
+            element = where.vector.element(dtype)
+            element = "i8" if element == "i1" else element
+            return where.function.at(frame, row, slot), element
+
+        def put(where: Group, frame: str, slot: int, lane: str, value: Lanes) -> None:
+            start, element = locate(where, frame, slot, value.dtype)
+            held = where.vector.element(value.dtype)
+            parts = [
+                where.vector.convert("sext", x, held, element) for x in where.spread(value).parts
+            ]
+            where.write(where.function.at(start, element, lane), element, tuple(parts))
+
+        def take(where: Group, frame: str, slot: int, lane: str, dtype: torch.dtype) -> Lanes:
+            start, element = locate(where, frame, slot, dtype)
+            held = where.vector.element(dtype)
+            parts = where.read(where.function.at(start, element, lane), element)
+            return Lanes(
+                dtype, tuple(where.vector.convert("trunc", x, element, held) for x in parts)
+            )
+
+        callee = Function("ptr %frame", cold=True)
+        single = Group(callee, group.target, group.width, 1)
+        with callee.counting(str(group.size), group.width) as lane:
+            part = take(single, "%frame", 0, lane, torch.bool)
+            with callee.when(single.any(part)):
+                varying = self._context.varying | {*inputs}
+                varying.update(v for s in block.walk() if s.op == "if" for v in s.results)
+                renderer = Renderer(replace(self._context, varying=varying), single, lane)
+                renderer.values.update(fixed)
+                for slot, value in enumerate(inputs, 1):
+                    renderer.values[value] = take(single, "%frame", slot, lane, value.dtype)
+                for slot, result in enumerate(renderer._block(block, [], part)):
+                    put(single, "%frame", 1 + len(inputs) + slot, lane, result)
+        name = self._context.module.add("rare", callee.finish())
+
+        slots = 1 + len(inputs) + len(block.yields)
+        frame = self._function.once(f"alloca [{slots} x {row}], align 64")
+        for slot, lanes in enumerate([mask, *(free[value] for value in inputs)]):
+            put(group, frame, slot, "0", lanes)
+        self._function.do(f"call i64 {name}(ptr {frame})")
+        outputs = enumerate(block.yields, 1 + len(inputs))
+        return [take(group, frame, slot, "0", value.dtype) for slot, value in outputs]
+
+    def loop(
+        self, statement: Statement, args: list[Lanes], mask: Lanes, goes_on: Callable[[Lanes], str]
+    ) -> list[Lanes]:
+        """Runs while ``goes_on(live lanes)``. A result that nothing uses is right only for those."""
+        group, function, (body,) = self._group, self._function, statement.blocks
+        diverges = body.yields[0] in self._context.varying
+        state, live = self._hold(body.params), Held(group, torch.bool, uniform=False)
+        frozen = [diverges and result in self._context.used for result in statement.results]
+        results = [
+            Held(group, result.dtype, uniform=False) if freezes and held.uniform else held
+            for result, held, freezes in zip(statement.results, state, frozen, strict=True)
+        ]
+        _set(state, args)
+        live.set(mask)
+        top = function.label()
+        function.begin(top)
+        inside = live.get() if diverges else mask
+        again, *values = self._block(body, [held.get() for held in state], inside)
+        for held, result, value, freezes in zip(state, results, values, frozen, strict=True):
+            if freezes:
+                result.update(inside, value)
+            if not freezes or result is not held:
+                held.set(value)
+        self._burn(body)
+        if diverges:
+            staying = group.both(inside, again)
+            live.set(staying)
+            function.jump_if(goes_on(staying), top)
+        else:
+            function.jump_if(again.parts[0], top)
+        return [result.get() for result in results]
+
+    def _repeat(
+        self, statement: Statement, count: Lanes, args: list[Lanes], mask: Lanes
+    ) -> list[Lanes]:
+        (body,) = statement.blocks
+        state = self._hold(body.params[1:])
+        _set(state, args)
+        with self._function.counting(self._group.first_live(count, mask).parts[0]) as step:
+            params = [uniform(torch.int64, step), *(held.get() for held in state)]
+            _set(state, self._block(body, params, mask))
+            self._burn(body)
+        return [held.get() for held in state]
+
+    def _burn(self, body: Block) -> None:
+        """Every so often a loop asks whether the launch has failed or been interrupted."""
+        function, fuel = self._function, thread_field(self._function, "fuel")
+        burnt = (cost(body) + 2) * self._group.count
+        left = function.let(f"sub i64 {function.let(f'load i64, ptr {fuel}')}, {burnt}")
+        function.do(f"store i64 {left}, ptr {fuel}")
+        with function.when(function.let(f"icmp slt i64 {left}, 0"), rarely=True):
+            function.return_if(function.let("call i1 @lanewise_poll(ptr %thread)"))
+
+
+def _set(variables: list[Held], values: list[Lanes]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)

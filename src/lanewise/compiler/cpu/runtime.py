@@ -1,0 +1,91 @@
+"""Shares a launch among threads, and lets Ctrl-C stop it.
+
+The threads are torch's own OpenMP team where there is one. A second pool would compete with that
+team, whose threads spin for a while after each torch call.
+"""
+
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from lanewise.compiler.cpu import jit
+from lanewise.compiler.cpu.text import Function
+
+# The states of a launch, and the fields of a thread, as runtime.ll numbers them.
+DONE, FAILED, OUT_OF_MEMORY = 0, 1, 2
+_FIELDS = ("fuel", "halted", "number", "scratch", "tape4", "tape4_bytes", "tape8", "tape8_bytes")
+
+DECLARATIONS = """\
+declare i1 @lanewise_poll(ptr) cold nounwind
+declare void @lanewise_halt(ptr, i64) cold nounwind
+declare i1 @lanewise_grow(ptr, ptr, i64, i64) cold nounwind
+"""
+_SERVICES = ["lanewise_poll", "lanewise_halt", "lanewise_grow"]
+_PYTHON_FUNCTIONS = [
+    "PyEval_SaveThread",
+    "PyEval_RestoreThread",
+    "PyErr_CheckSignals",
+    "PyThread_get_thread_ident",
+    "PyThread_start_new_thread",
+]
+
+
+class Runtime(NamedTuple):
+    """``launch(arguments)`` runs a kernel without the GIL, and gives the state it ended in.
+
+    It raises what a signal handler raised meanwhile. The grid is cut into ``items``, each at most
+    ``span`` lanes of one row of ``length`` lanes. Up to ``threads`` threads take ``batch`` items at
+    a time, and call ``run`` on each with ``scratch`` bytes of their own. ``team`` is the address of
+    ``GOMP_parallel``, or 0 to start threads for this launch alone.
+    """
+
+    launch: Callable[[bytes], int]
+    services: dict[str, int]
+    library: Any
+
+
+def thread_field(function: Function, name: str) -> str:
+    return function.once(f"getelementptr i64, ptr %thread, i64 {_FIELDS.index(name)}")
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+@functools.cache
+def runtime() -> Runtime:
+    source = Path(__file__).with_name("runtime.ll").read_text()
+    library = jit.load(
+        jit.machine_code(source, lambda: source, jit.host()),
+        ["lanewise_launch", *_SERVICES],
+        {name: _address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS},
+    )
+    # A PYFUNCTYPE is entered with the GIL, and raises the exception that it leaves set.
+    launch = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(library["lanewise_launch"])
+    return Runtime(launch, {name: library[name] for name in _SERVICES}, library)
+
+
+def _torch_team() -> int:
+    """Looks the symbol up from torch's library, as a process may hold several OpenMPs."""
+    suffix = "dylib" if sys.platform == "darwin" else "so"
+    try:
+        library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / f"libtorch_cpu.{suffix}"))
+        return _address(library.GOMP_parallel)
+    except (OSError, AttributeError):
+        return 0
+
+
+def _forget_team() -> None:
+    """A forked child has none of the team's threads, and libgomp would wait for them for ever."""
+    global team
+    team = 0
+
+
+team = _torch_team()
+os.register_at_fork(after_in_child=_forget_team)

@@ -1,0 +1,270 @@
+"""Values and masks for a group of lanes that spans several vector registers."""
+
+import ctypes
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from lanewise.compiler.cpu.jit import Target
+from lanewise.compiler.cpu.text import Function
+
+# How each dtype lies in memory.
+STORED = {
+    torch.bool: "i8",
+    torch.uint8: "i8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "half",
+    torch.bfloat16: "i16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
+_MANGLED = {"half": "f16", "float": "f32", "double": "f64"}
+
+
+class Line(NamedTuple):
+    """The int64 ``first + step * position`` at each position in the group."""
+
+    first: str
+    step: str
+
+
+class Lanes(NamedTuple):
+    """A value in all lanes of a group: one scalar if it is uniform, else a vector for each part."""
+
+    dtype: torch.dtype
+    parts: tuple[str, ...]
+    uniform: bool = False
+    line: Line | None = None
+
+
+def uniform(dtype: torch.dtype, scalar: str) -> Lanes:
+    return Lanes(dtype, (scalar,), uniform=True)
+
+
+def constant(number: bool | int | float, dtype: torch.dtype) -> Lanes:
+    if dtype == torch.bool:
+        return uniform(dtype, "true" if number else "false")
+    if dtype.is_floating_point:
+        rounded = ctypes.c_float(number).value if dtype == torch.float32 else number
+        return uniform(dtype, "0x" + struct.pack(">d", rounded).hex())
+    wrapped = (ctypes.c_int32 if dtype == torch.int32 else ctypes.c_int64)(int(number))
+    return uniform(dtype, str(wrapped.value))
+
+
+def is_literal(operand: str) -> bool:
+    return not operand.startswith("%")
+
+
+class Form:
+    """Spells types and constants for one scalar (width 0) or one vector.
+
+    Without mask registers LLVM packs a vector of i1 into narrow integers whenever it crosses a
+    branch. There a bool is therefore held as all ones or all zeros, as wide as the data it selects.
+    """
+
+    def __init__(self, function: Function, width: int, flag: str) -> None:
+        self.let, self.width, self._flag = function.let, width, flag
+
+    def of(self, element: str) -> str:
+        return f"<{self.width} x {element}>" if self.width else element
+
+    def element(self, dtype: torch.dtype) -> str:
+        return self._flag if dtype == torch.bool else STORED[dtype]
+
+    def type(self, dtype: torch.dtype) -> str:
+        return self.of(self.element(dtype))
+
+    def mangled(self, element: str) -> str:
+        return (f"v{self.width}" if self.width else "") + _MANGLED.get(element, element)
+
+    def splat(self, element: str, scalar: str | int) -> str:
+        if not self.width:
+            return str(scalar)
+        if is_literal(str(scalar)):
+            return f"splat ({element} {scalar})"
+        kind = self.of(element)
+        first = self.let(f"insertelement {kind} poison, {element} {scalar}, i32 0")
+        return self.let(
+            f"shufflevector {kind} {first}, {kind} poison, {self.of('i32')} zeroinitializer"
+        )
+
+    def convert(self, how: str, value: str, source: str, result: str) -> str:
+        if source == result:
+            return value
+        return self.let(f"{how} {self.of(source)} {value} to {self.of(result)}")
+
+    def call(self, intrinsic: str, element: str, *operands: str) -> str:
+        kind = self.of(element)
+        arguments = ", ".join(f"{kind} {operand}" for operand in operands)
+        return self.let(f"call {kind} @llvm.{intrinsic}.{self.mangled(element)}({arguments})")
+
+    def flag(self, test: str) -> str:
+        """A bool as it is held, from i1."""
+        return self.convert("sext", test, "i1", self._flag)
+
+    def test(self, flag: str) -> str:
+        """i1, from a bool as it is held."""
+        if self._flag == "i1":
+            return flag
+        return self.let(f"icmp slt {self.of(self._flag)} {flag}, zeroinitializer")
+
+    def choose(self, test: str, element: str, if_true: str, otherwise: str) -> str:
+        kind = self.of(element)
+        return self.let(f"select {self.of('i1')} {test}, {kind} {if_true}, {kind} {otherwise}")
+
+
+class Group:
+    """``count`` vectors of ``width`` lanes, at most 64 in all, so that a mask fits an i64.
+
+    Each part gets its own instructions, side by side. One long LLVM vector would be split too, but
+    its mask would be joined and split again at every use.
+    """
+
+    def __init__(self, function: Function, target: Target, width: int, count: int) -> None:
+        self.function, self.target = function, target
+        self.width, self.count, self.size = width, count, width * count
+        flag_bits = 1 if target.has_mask_registers else 8 * target.vector_bytes // width
+        self.scalar = Form(function, 0, "i1")
+        self.vector = Form(function, width, f"i{flag_bits}")
+
+    def spread(self, value: Lanes) -> Lanes:
+        if not value.uniform:
+            return value
+        (scalar,), element = value.parts, self.vector.element(value.dtype)
+        if value.dtype == torch.bool:
+            scalar = self.scalar.convert("sext", scalar, "i1", element)
+        return Lanes(value.dtype, (self.vector.splat(element, scalar),) * self.count)
+
+    def map(self, dtype: torch.dtype, write: Callable[..., str], *operands: Lanes) -> Lanes:
+        """``write(form, *operands)``, once if all operands are uniform, else for each part."""
+        if all(operand.uniform for operand in operands):
+            return uniform(dtype, write(self.scalar, *(operand.parts[0] for operand in operands)))
+        parts = zip(*(self.spread(operand).parts for operand in operands), strict=True)
+        return Lanes(dtype, tuple(write(self.vector, *part) for part in parts))
+
+    def select(self, test: Lanes, if_true: Lanes, otherwise: Lanes) -> Lanes:
+        def write(form: Form, flag: str, a: str, b: str) -> str:
+            return form.choose(form.test(flag), form.element(if_true.dtype), a, b)
+
+        return self.map(if_true.dtype, write, test, if_true, otherwise)
+
+    def both(self, a: Lanes, b: Lanes) -> Lanes:
+        return self.map(a.dtype, lambda f, x, y: f.let(f"and {f.type(a.dtype)} {x}, {y}"), a, b)
+
+    def invert(self, value: Lanes) -> Lanes:
+        def write(form: Form, x: str) -> str:
+            ones = form.splat(form.element(value.dtype), -1)
+            return form.let(f"xor {form.type(value.dtype)} {x}, {ones}")
+
+        return self.map(value.dtype, write, value)
+
+    def positions(self, dtype: torch.dtype) -> Lanes:
+        """0, 1, 2 and so on across the group."""
+        parts = (
+            ", ".join(f"{STORED[dtype]} {start + lane}" for lane in range(self.width))
+            for start in range(0, self.size, self.width)
+        )
+        return Lanes(dtype, tuple(f"<{part}>" for part in parts))
+
+    def along(self, line: Line) -> Lanes:
+        def write(form: Form, first: str, step: str, position: str) -> str:
+            kind = form.of("i64")
+            return form.let(f"add {kind} {first}, {form.let(f'mul {kind} {step}, {position}')}")
+
+        first, step = uniform(torch.int64, line.first), uniform(torch.int64, line.step)
+        positions = self.positions(torch.int64)
+        return self.map(torch.int64, write, first, step, positions)._replace(line=line)
+
+    def fold(self, instruction: str, element: str, parts: tuple[str, ...]) -> str:
+        """Combines the parts into one vector."""
+        total = parts[0]
+        for part in parts[1:]:
+            total = self.function.let(f"{instruction} {self.vector.of(element)} {total}, {part}")
+        return total
+
+    def _part_bits(self, flags: str) -> str:
+        kind, test = self.vector.of("i1"), self.vector.test(flags)
+        return self.function.let(f"bitcast {kind} {test} to i{self.width}")
+
+    def any(self, mask: Lanes) -> str:
+        bits = self._part_bits(self.fold("or", self.vector.element(torch.bool), mask.parts))
+        return self.function.let(f"icmp ne i{self.width} {bits}, 0")
+
+    def all(self, mask: Lanes) -> str:
+        bits = self._part_bits(self.fold("and", self.vector.element(torch.bool), mask.parts))
+        return self.function.let(f"icmp eq i{self.width} {bits}, -1")
+
+    def bits(self, mask: Lanes) -> str:
+        """The mask as an i64."""
+        let, total = self.function.let, "0"
+        for number, part in enumerate(mask.parts):
+            bits = let(f"zext i{self.width} {self._part_bits(part)} to i64")
+            total = let(f"or i64 {total}, {let(f'shl i64 {bits}, {number * self.width}')}")
+        return total
+
+    def mask(self, bits: str) -> Lanes:
+        let, parts = self.function.let, []
+        for start in range(0, self.size, self.width):
+            part = let(f"trunc i64 {let(f'lshr i64 {bits}, {start}')} to i{self.width}")
+            test = let(f"bitcast i{self.width} {part} to {self.vector.of('i1')}")
+            parts.append(self.vector.flag(test))
+        return Lanes(torch.bool, tuple(parts))
+
+    def first_live(self, value: Lanes, mask: Lanes) -> Lanes:
+        """A value on which the live lanes are known to agree, as a scalar."""
+        if value.uniform:
+            return value
+        function, element = self.function, self.vector.element(value.dtype)
+        lane = function.lowest_bit(self.bits(mask))
+        if value.dtype == torch.bool:
+            shifted = function.let(f"lshr i64 {self.bits(value)}, {lane}")
+            return uniform(value.dtype, function.let(f"trunc i64 {shifted} to i1"))
+        self.write(self.spare(), element, value.parts)
+        address = function.at(self.spare(), element, lane)
+        return uniform(value.dtype, function.let(f"load {element}, ptr {address}"))
+
+    def read(self, pointer: str, element: str) -> tuple[str, ...]:
+        """Consecutive elements, for live lanes and others alike."""
+        kind = self.vector.of(element)
+        return tuple(
+            self.function.let(f"load {kind}, ptr {address}, align 1")
+            for address in self.addresses(pointer, element)
+        )
+
+    def write(self, pointer: str, element: str, parts: tuple[str, ...]) -> None:
+        for address, part in zip(self.addresses(pointer, element), parts, strict=True):
+            self.function.do(f"store {self.vector.of(element)} {part}, ptr {address}, align 1")
+
+    def addresses(self, pointer: str, element: str) -> list[str]:
+        starts = range(0, self.size, self.width)
+        return [self.function.at(pointer, element, start) for start in starts]
+
+    def spare(self, number: int = 0) -> str:
+        """Room on the stack through which scalar code reaches single lanes."""
+        return self.function.once(f"alloca [{self.size} x i64], align 64 ; spare {number}")
+
+
+class Held:
+    """A variable that holds a value for each lane."""
+
+    def __init__(self, group: Group, dtype: torch.dtype, *, uniform: bool) -> None:
+        self._group, self._dtype, self.uniform = group, dtype, uniform
+        kind = (group.scalar if uniform else group.vector).type(dtype)
+        self._parts = [group.function.variable(kind) for _ in range(1 if uniform else group.count)]
+
+    def get(self) -> Lanes:
+        return Lanes(self._dtype, tuple(part.get() for part in self._parts), self.uniform)
+
+    def set(self, value: Lanes) -> None:
+        assert value.uniform or not self.uniform
+        parts = value.parts if self.uniform else self._group.spread(value).parts
+        for variable, part in zip(self._parts, parts, strict=True):
+            variable.set(part)
+
+    def update(self, mask: Lanes, value: Lanes) -> None:
+        self.set(self._group.select(mask, value, self.get()))
