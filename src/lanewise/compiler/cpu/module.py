@@ -21,7 +21,7 @@ from lanewise.compiler.lane.simplify import simplify
 
 
 def write_module(program: Program, axis: int, target: Target) -> str:
-    """Defines ``run``, for ``%lanes`` lanes from ``%begin`` along an axis, and ``scratch_bytes``."""
+    """Defines ``scratch_bytes``, and ``run`` for ``%lanes`` lanes from ``%begin`` on an axis."""
     body = rewinding_in_step(simplify(expand(program)).body)
     used = {value for s in body.walk() for value in s.args}
     used.update(value for s in body.walk() for block in s.blocks for value in block.yields)

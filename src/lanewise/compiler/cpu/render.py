@@ -248,7 +248,7 @@ class Renderer:
     def loop(
         self, statement: Statement, args: list[Lanes], mask: Lanes, goes_on: Callable[[Lanes], str]
     ) -> list[Lanes]:
-        """Runs while ``goes_on(live lanes)``. A result that nothing uses is right only for those."""
+        """Runs while ``goes_on(live lanes)``. An unused result is right only for those lanes."""
         group, function, (body,) = self._group, self._function, statement.blocks
         diverges = body.yields[0] in self._context.varying
         state, live = self._hold(body.params), Held(group, torch.bool, uniform=False)
