@@ -82,6 +82,7 @@ def _with_numbers(function):
 
 _SPELLED_OTHERWISE = {
     "modulo": torch.remainder,
+    "nan_to_num": _with_numbers(torch.nan_to_num),
     "trigamma": lambda x: torch.polygamma(1, x),
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "amax": lambda *xs: torch.stack(xs).amax(0),

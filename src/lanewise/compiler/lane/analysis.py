@@ -1,5 +1,7 @@
 """Facts about lane programs that several passes and renderers need."""
 
+from collections.abc import Mapping
+
 from lanewise.compiler.lane.program import EFFECTS, Block, Program, Statement, Value
 
 
@@ -76,8 +78,8 @@ def uniform_values(program: Program) -> set[Value]:
             varying.extend(results)
         elif op == "if":
             first, second = statement.blocks
-            for result, *choices in zip(results, first.yields, second.yields, strict=True):
-                flows((*args, *choices), result)
+            for result, *options in zip(results, first.yields, second.yields, strict=True):
+                flows((*args, *options), result)
         elif op in ("loop", "for"):
             (body,) = statement.blocks
             defined.update(body.params)
@@ -93,3 +95,54 @@ def uniform_values(program: Program) -> set[Value]:
             defined.remove(value)
             varying.extend(users.get(value, ()))
     return defined
+
+
+def private_buffers(program: Program) -> set[int]:
+    """The buffers of which no element is touched by two lanes, so that adding needs no atomics."""
+    axes = {s.results[0]: s.attribute for s in program.body.walk() if s.op == "lane"}
+    common: dict[int, set[tuple[int, int]]] = {}
+    for statement in program.body.walk():
+        if statement.op in ("load", "store", "accumulate"):
+            index = statement.args[statement.op != "load" :]
+            placed = {(place, axes[i]) for place, i in enumerate(index) if i in axes}
+            common[statement.attribute] = common.get(statement.attribute, placed) & placed
+    return {
+        position
+        for position, placed in common.items()
+        if len({axis for _, axis in placed}) == program.grid_rank
+    }
+
+
+def implications(
+    test: Value, truth: bool, defined_by: Mapping[Value, Statement]
+) -> dict[Value, bool]:
+    """The bools whose values follow from that of a test, which is among them."""
+    known: dict[Value, bool] = {}
+    pending = [(test, truth)]
+    while pending:
+        value, truth = pending.pop()
+        statement = defined_by.get(value)
+        if value in known or (statement and statement.op == "const"):
+            continue
+        known[value] = truth
+        if statement is None:
+            continue
+        if statement.op == "not":
+            pending.append((statement.args[0], not truth))
+        elif statement.op == ("and" if truth else "or"):
+            pending.extend((arg, truth) for arg in statement.args)
+        elif statement.op == "if":
+            options = choices(statement, value)
+            for side, option in enumerate(options):
+                source = defined_by.get(option)
+                if source and source.op == "const" and source.attribute != truth:
+                    pending += [(statement.args[0], side == 1), (options[1 - side], truth)]
+    return known
+
+
+def choices(statement: Statement, result: Value) -> tuple[Value, Value]:
+    """What a result of a ``select`` or an ``if`` is where the test holds, and where it does not."""
+    if statement.op == "select":
+        return statement.args[1], statement.args[2]
+    slot = statement.results.index(result)
+    return statement.blocks[0].yields[slot], statement.blocks[1].yields[slot]

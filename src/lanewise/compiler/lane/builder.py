@@ -1,5 +1,6 @@
 """Writes lane programs with ordinary operators."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +10,15 @@ from lanewise.compiler.lane.program import LOADED_AS, PREDICATES, RARE, Block, S
 
 Constant = bool | int | float
 Result = TypeVar("Result")
+
+
+def as_held(number: Constant, dtype: torch.dtype) -> Constant:
+    """The number that a value of this type holds when given this one: rounded or wrapped."""
+    if dtype.is_floating_point:
+        return ctypes.c_float(number).value if dtype == torch.float32 else float(number)
+    if dtype == torch.bool:
+        return bool(number)
+    return (ctypes.c_int32 if dtype == torch.int32 else ctypes.c_int64)(int(number)).value
 
 
 def _operator(op: str, *, swapped: bool = False) -> Callable[["Scalar", Any], "Scalar"]:
@@ -112,8 +122,7 @@ class Builder:
         return self._shared[key]
 
     def const(self, number: Constant, dtype: torch.dtype) -> Scalar:
-        kind = bool if dtype == torch.bool else float if dtype.is_floating_point else int
-        return self.emit("const", [], [dtype], kind(number))[0]
+        return self.emit("const", [], [dtype], as_held(number, dtype))[0]
 
     def lane(self, axis: int) -> Scalar:
         return self.emit("lane", [], [torch.int64], axis)[0]

@@ -1,0 +1,128 @@
+"""Holds a loop's int64 counters in int32 where they provably fit, which doubles a vector."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from lanewise.compiler.lane.analysis import choices, definitions, implications
+from lanewise.compiler.lane.builder import Scalar
+from lanewise.compiler.lane.program import Block, Program, Statement, Value
+from lanewise.compiler.lane.rewriter import Rewriter
+
+# The least and the most that each of some values can be above a counter, within one step.
+Offsets = dict[Value, tuple[int, int]]
+
+
+def narrow_counters(program: Program) -> Program:
+    """The same program object if nothing fits. It leaves casts for ``simplify`` to cancel."""
+    defined_by = definitions(program.body)
+    narrow: set[Value] = set()
+    for statement in program.body.walk():
+        if statement.op == "loop":
+            narrow |= _values_that_fit(statement, defined_by)
+    return _Narrower(narrow).rewrite(program) if narrow else program
+
+
+def _integer(value: Value, defined_by: Mapping[Value, Statement]) -> int | None:
+    statement = defined_by.get(value)
+    is_known = statement and statement.op == "const" and value.dtype == torch.int64
+    return statement.attribute if statement and is_known else None
+
+
+def _follow(block: Block, offsets: Offsets, defined_by: Mapping[Value, Statement]) -> Offsets:
+    """Add the values of a block that are a known distance from the counter."""
+    for statement in block.statements:
+        op, args = statement.op, statement.args
+        if op in ("add", "sub") and args[0] in offsets:
+            if (step := _integer(args[1], defined_by)) is not None:
+                low, high = offsets[args[0]]
+                step = step if op == "add" else -step
+                offsets[statement.results[0]] = low + step, high + step
+        elif op in ("select", "if"):
+            for inner in statement.blocks:
+                _follow(inner, offsets, defined_by)
+            for result in statement.results:
+                a, b = (offsets.get(option) for option in choices(statement, result))
+                if a and b:
+                    offsets[result] = min(a[0], b[0]), max(a[1], b[1])
+    return offsets
+
+
+def _range_to_go_on(
+    offsets: Offsets, facts: Mapping[Value, bool], defined_by: Mapping[Value, Statement]
+) -> tuple[float, float]:
+    """Bounds on a counter at the start of any step that is followed by another."""
+    least, most = -math.inf, math.inf
+    for test, truth in facts.items():
+        statement = defined_by.get(test)
+        if statement and statement.op in ("lt", "le"):
+            smaller, larger = statement.args if truth else reversed(statement.args)
+            if smaller in offsets and (limit := _integer(larger, defined_by)) is not None:
+                most = min(most, limit - offsets[smaller][0])
+            if larger in offsets and (limit := _integer(smaller, defined_by)) is not None:
+                least = max(least, limit - offsets[larger][1])
+    return least, most
+
+
+def _values_that_fit(loop: Statement, defined_by: Mapping[Value, Statement]) -> set[Value]:
+    (body,) = loop.blocks
+    facts = implications(body.yields[0], True, defined_by)
+    counters, most_steps = [], math.inf
+    for first, param, following, last in zip(
+        loop.args, body.params, body.yields[1:], loop.results, strict=True
+    ):
+        if (start := _integer(first, defined_by)) is None:
+            continue
+        offsets = _follow(body, {param: (0, 0)}, defined_by)
+        if following not in offsets:
+            continue
+        low, high = offsets[following]
+        least, most = _range_to_go_on(offsets, facts, defined_by)
+        distance = max(
+            0, min(most - start if low >= 0 else math.inf, start - least if high <= 0 else math.inf)
+        )
+        if low > 0 or high < 0:
+            most_steps = min(most_steps, distance + 2)
+        counters.append((start, distance, offsets, last))
+
+    narrow: set[Value] = set()
+    for start, distance, offsets, last in counters:
+        stride = max(1, *(abs(offset) for pair in offsets.values() for offset in pair))
+        if abs(start) + min(distance, most_steps * stride) + 2 * stride < 2**31:
+            narrow |= {*offsets, last}
+    return narrow
+
+
+class _Narrower(Rewriter):
+    def __init__(self, narrow: set[Value]) -> None:
+        super().__init__()
+        self.narrow = narrow
+
+    def held_as(self, value: Value) -> torch.dtype:
+        return torch.int32 if value in self.narrow else value.dtype
+
+    def statement(self, statement: Statement, args: list[Scalar]) -> Sequence[Scalar]:
+        if self.narrow.isdisjoint(statement.results):
+            return super().statement(statement, args)
+        dtypes = [self.held_as(result) for result in statement.results]
+        if statement.op == "loop":
+            operands, yields = dtypes, [torch.bool, *dtypes]
+        else:
+            operands = [torch.int32 if a.dtype == torch.int64 else a.dtype for a in args]
+            yields = dtypes
+        blocks = [self.narrowed(block, yields) for block in statement.blocks]
+        results = self.builder.emit(
+            statement.op, _cast(args, operands), dtypes, statement.attribute, blocks
+        )
+        return _cast(results, [result.dtype for result in statement.results])
+
+    def narrowed(self, block: Block, yields: list[torch.dtype]) -> Block:
+        def body(*params: Scalar) -> list[Scalar]:
+            return _cast(self.inline(block, _cast(params, [p.dtype for p in block.params])), yields)
+
+        return self.builder.block([self.held_as(param) for param in block.params], body)
+
+
+def _cast(values: Sequence[Scalar], dtypes: Sequence[torch.dtype]) -> list[Scalar]:
+    return [value.cast(dtype) for value, dtype in zip(values, dtypes, strict=True)]

@@ -1,0 +1,229 @@
+"""Exponentials, logarithms and hyperbolic functions."""
+
+import math
+
+import torch
+
+from lanewise.compiler.lane.builder import Scalar
+from lanewise.compiler.lane.functions import coefficients
+from lanewise.compiler.lane.functions.exact import isinf, isnan
+from lanewise.compiler.lane.functions.floats import (
+    LAYOUTS,
+    at_least,
+    at_most,
+    bits,
+    by_width,
+    flip_sign,
+    fma,
+    like,
+    nearest_product,
+    pieces,
+    polynomial,
+    rounding_error,
+    sqrt,
+    where,
+)
+from lanewise.compiler.lane.functions.table import of_floats
+
+LN2, LN2_ERROR = math.log(2), 2.3190468138462996e-17
+_LOG10_2 = 0x4D104D427DE7FBCC47C4ACD605BE48BC  # over 2^128
+
+# Past this, exp(x) leaves no trace of a 1 beside it in either type.
+_SATURATED = 40.0
+
+
+def nearest_exponent(x: Scalar, factor: float) -> tuple[Scalar, Scalar]:
+    """The integer nearest to a product, as a float and as the word that ``scale`` takes."""
+    return nearest_product(x, factor, 2 * LAYOUTS[x.dtype].bias)
+
+
+def scale(x: Scalar, word: Scalar) -> Scalar:
+    """x times a power of two, in two halves so that it can reach denormals and infinity."""
+    shift = LAYOUTS[x.dtype].fraction_bits
+    half = x.builder.apply("shift_right_unsigned", word, 1)
+    return x * (half << shift).bitcast(x.dtype) * ((word - half) << shift).bitcast(x.dtype)
+
+
+def within_exp_range(x: Scalar) -> Scalar:
+    return at_most(at_least(x, by_width(x, -105, -747)), by_width(x, 90, 711))
+
+
+def _reduce(x: Scalar) -> tuple[Scalar, Scalar]:
+    """r and the word for n, where x = n log(2) + r."""
+    n, word = nearest_exponent(x, 1 / LN2)
+    return fma(n, -rounding_error(LN2, x, LN2_ERROR), fma(n, -LN2, x)), word
+
+
+def _scaled_exp(x: Scalar, power_of_two: int) -> Scalar:
+    rest, word = _reduce(within_exp_range(x))
+    near_one = fma(fma(polynomial(rest, coefficients.EXP), rest, 1), rest, 1)
+    return scale(near_one, word + power_of_two)
+
+
+def _moderate_expm1(x: Scalar) -> Scalar:
+    """Right wherever exp(x) is far from overflow and underflow."""
+    layout = LAYOUTS[x.dtype]
+    rest, word = _reduce(x)
+    power = ((word - layout.bias) << layout.fraction_bits).bitcast(x.dtype)
+    return fma(power, fma(polynomial(rest, coefficients.EXP), rest * rest, rest), power - 1)
+
+
+def exp2_near_zero(x: Scalar) -> Scalar:
+    return fma(polynomial(x, coefficients.EXP2), x, 1)
+
+
+@of_floats
+def exp(x: Scalar) -> Scalar:
+    return _scaled_exp(x, 0)
+
+
+@of_floats
+def exp2(x: Scalar) -> Scalar:
+    limit = by_width(x, 152, 1077)
+    x = at_most(at_least(x, -limit), limit)
+    n, word = nearest_exponent(x, 1)
+    return scale(exp2_near_zero(x - n), word)
+
+
+@of_floats
+def expm1(x: Scalar) -> Scalar:
+    moderate = where(x.eq(0), x, _moderate_expm1(within_exp_range(x)))
+    return where(x > _SATURATED, exp(x), where(x < -_SATURATED, -1, moderate))
+
+
+@of_floats
+def sigmoid(x: Scalar) -> Scalar:
+    return 1 / (1 + exp(-x))
+
+
+@of_floats
+def sinh(x: Scalar) -> Scalar:
+    size = abs(x)
+    grown = _moderate_expm1(within_exp_range(size))
+    moderate = (grown + grown / (grown + 1)) * 0.5
+    return flip_sign(where(size > _SATURATED, _scaled_exp(size, -1), moderate), bits(x))
+
+
+@of_floats
+def cosh(x: Scalar) -> Scalar:
+    half = _scaled_exp(abs(x), -1)
+    return half + 0.25 / half
+
+
+@of_floats
+def tanh(x: Scalar) -> Scalar:
+    shrunk = _moderate_expm1(at_most(abs(x), _SATURATED / 2) * -2)
+    return flip_sign(abs(shrunk) / (shrunk + 2), bits(x))
+
+
+def split(x: Scalar) -> tuple[Scalar, Scalar]:
+    """e and f, where x = 2^e (1 + f) and 1/2 ≤ (1 + f)² ≤ 2.
+
+    Where log(x) is infinite or NaN, so is e, and f is finite.
+    """
+    layout = LAYOUTS[x.dtype]
+    shift, tiny = layout.fraction_bits, torch.finfo(x.dtype).tiny
+
+    def of_normal(x: Scalar) -> list[Scalar]:
+        root_half = bits(like(x, math.sqrt(0.5)))
+        word = bits(x) - root_half
+        # Few processors convert vectors of int64 to floats.
+        exponent = (word >> shift).cast(torch.int32).cast(x.dtype)
+        return [exponent, ((word & (1 << shift) - 1) + root_half).bitcast(x.dtype) - 1]
+
+    def of_others() -> list[Scalar]:
+        exponent, fraction = of_normal(x * 2.0**shift)
+        limit = where(x.eq(0), -math.inf, where(x < 0, math.nan, x))
+        return [where((x > 0) & (x < tiny), exponent - shift, limit), fraction]
+
+    exponent, fraction = x.builder.rarely(~((x >= tiny) & (x < math.inf)), of_others, of_normal(x))
+    return exponent, fraction
+
+
+def log1p_near_zero(f: Scalar) -> Scalar:
+    """2 atanh(s) for s = f / (2 + f), written so that its leading term, f, is exact."""
+    s = f / (2 + f)
+    square = s * s
+    return fma(s, fma(square, polynomial(square, coefficients.ATANH), -f), f)
+
+
+@of_floats
+def log(x: Scalar) -> Scalar:
+    exponent, fraction = x.builder.shared(split, x)
+    return fma(exponent, LN2, log1p_near_zero(fraction))
+
+
+@of_floats
+def log2(x: Scalar) -> Scalar:
+    exponent, fraction = x.builder.shared(split, x)
+    return fma(log1p_near_zero(fraction), 1 / LN2, exponent)
+
+
+@of_floats
+def log10(x: Scalar) -> Scalar:
+    exponent, fraction = x.builder.shared(split, x)
+    high, low = pieces(_LOG10_2, 128, x.dtype, 2)
+    return fma(exponent, high, fma(log1p_near_zero(fraction), math.log10(math.e), exponent * low))
+
+
+@of_floats
+def log1p(x: Scalar) -> Scalar:
+    total = 1 + x
+    exponent, fraction = split(total)
+    lost = where(abs(exponent) < math.inf, (x - (total - 1)) / total, 0)
+    return where(x.eq(0), x, fma(exponent, LN2, log1p_near_zero(fraction) + lost))
+
+
+def _log1p_or_twice(large: Scalar, x: Scalar, moderate: Scalar) -> Scalar:
+    """log(2x) where x is large, else log1p(moderate)."""
+    return log1p(where(large, x, moderate)) + where(large, LN2, like(x, 0))
+
+
+@of_floats
+def asinh(x: Scalar) -> Scalar:
+    size, square = abs(x), x * x
+    moderate = size + square / (1 + sqrt(1 + square))
+    return flip_sign(_log1p_or_twice(size > 2.0**54, size, moderate), bits(x))
+
+
+@of_floats
+def acosh(x: Scalar) -> Scalar:
+    above = x - 1
+    moderate = above + sqrt(fma(above, above, above + above))
+    return where(x < 1, math.nan, _log1p_or_twice(x > 2.0**54, x, moderate))
+
+
+@of_floats
+def atanh(x: Scalar) -> Scalar:
+    size = abs(x)
+    return flip_sign(log1p((size + size) / (1 - size)) * 0.5, bits(x))
+
+
+@of_floats
+def logit(x: Scalar) -> Scalar:
+    return log(x / (1 - x))
+
+
+@of_floats
+def logaddexp(x: Scalar, y: Scalar) -> Scalar:
+    return where(isinf(x) & x.eq(y), x, at_least(x, y) + log1p(exp(-abs(x - y))))
+
+
+@of_floats
+def logaddexp2(x: Scalar, y: Scalar) -> Scalar:
+    return where(isinf(x) & x.eq(y), x, fma(log1p(exp2(-abs(x - y))), 1 / LN2, at_least(x, y)))
+
+
+@of_floats
+def xlogy(x: Scalar, y: Scalar) -> Scalar:
+    return where(x.eq(0) & ~isnan(y), 0, x * log(y))
+
+
+@of_floats
+def xlog1py(x: Scalar, y: Scalar) -> Scalar:
+    return where(x.eq(0) & ~isnan(y), 0, x * log1p(y))
+
+
+@of_floats
+def entr(x: Scalar) -> Scalar:
+    return where(x < 0, -math.inf, where(x.eq(0), 0, -x * log(x)))

@@ -1,0 +1,264 @@
+"""Makes a lane program smaller and quicker without changing any value, NaN or gradient.
+
+One forward pass folds, shares and hoists pure ops and tidies control flow; ``prune`` clears up.
+"""
+
+from collections.abc import Callable, Iterable, Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from lanewise.compiler.lane.analysis import choices, implications
+from lanewise.compiler.lane.builder import Constant, as_held
+from lanewise.compiler.lane.counters import narrow_counters
+from lanewise.compiler.lane.folding import COMMUTATIVE, fold
+from lanewise.compiler.lane.program import (
+    ARITHMETIC,
+    EFFECTS,
+    RARE,
+    Block,
+    Program,
+    Statement,
+    Value,
+)
+from lanewise.compiler.lane.prune import Item, prune
+
+# A branch whose blocks together cost no more than this is cheaper as selects than as a jump.
+_MOST_TO_FLATTEN = 12
+_COSTS = dict.fromkeys(ARITHMETIC, 1) | {"div": 6, "sqrt": 6, "quotient": 40, "remainder": 40}
+
+
+def simplify(program: Program) -> Program:
+    program, live = _round(program, None)
+    if any(statement.blocks for statement in program.body.statements):
+        program, _ = _round(program, live)
+        narrowed = narrow_counters(program)
+        if narrowed is not program:
+            program, _ = _round(narrowed, None)
+    return program
+
+
+def _round(program: Program, live: Set[Item] | None) -> tuple[Program, set[Item]]:
+    simplifier = _Simplifier(live)
+    simplifier.run(program.body.statements)
+    body = Block((), tuple(simplifier.scopes[0].statements), ())
+    return prune(replace(program, body=body))
+
+
+@dataclass(slots=True)
+class _Scope:
+    """A block being written, with the expressions and facts that end with it."""
+
+    kind: str
+    statements: list[Statement] = field(default_factory=list)
+    expressions: list[tuple] = field(default_factory=list)
+    facts: list[Value] = field(default_factory=list)
+    may_have_failed: bool = False
+
+
+class _Simplifier:
+    """Values keep their identity, so what one round learns of them holds in the next."""
+
+    def __init__(self, live: Set[Item] | None) -> None:
+        self.live = live
+        self.scopes = [_Scope("body")]
+        self.constants: dict[Value, Constant] = {}
+        self.defined_by: dict[Value, Statement] = {}
+        self.depths: dict[Value, int] = {}
+        self.expressions: dict[tuple, Value] = {}
+        self.replacements: dict[Value, Value] = {}
+        self.facts: dict[Value, Value] = {}
+
+    def current(self, values: Iterable[Value]) -> tuple[Value, ...]:
+        replacements, facts = self.replacements, self.facts
+        found = []
+        for value in values:
+            while value in replacements:
+                value = replacements[value]
+            found.append(facts.get(value, value))
+        return tuple(found)
+
+    def alias(self, values: Sequence[Value], equals: Sequence[Value]) -> None:
+        self.replacements.update(zip(values, equals, strict=True))
+
+    def write(self, statement: Statement, depth: int = -1) -> None:
+        self.scopes[depth].statements.append(statement)
+        for result in statement.results:
+            self.depths[result] = depth % len(self.scopes)
+            self.defined_by[result] = statement
+
+    def assume(self, test: Value, truth: bool) -> None:
+        for value, known in implications(test, truth, self.defined_by).items():
+            if value not in self.facts:
+                self.facts[value] = self.const(known, torch.bool)
+                self.scopes[-1].facts.append(value)
+
+    def run(self, statements: Iterable[Statement]) -> None:
+        for statement in statements:
+            op, args = statement.op, self.current(statement.args)
+            if op == "if":
+                self.branch(statement, args[0])
+            elif statement.blocks:
+                self.loop(statement, args)
+            elif op == "fail":
+                self.fail(args[0])
+            elif op in EFFECTS:
+                self.write(Statement(op, args, statement.results, statement.attribute))
+            else:
+                (result,) = statement.results
+                if op == "const":
+                    equal = self.const(statement.attribute, result.dtype)
+                else:
+                    equal = self.pure(op, args, result, statement)
+                if equal is not result:
+                    self.replacements[result] = equal
+
+    def const(self, number: Constant, dtype: torch.dtype) -> Value:
+        number = as_held(number, dtype)
+        key = dtype, number if number and number == number else repr(number)
+        if key not in self.expressions:
+            value = self.expressions[key] = Value(dtype)
+            self.constants[value] = number
+            self.write(Statement("const", (), (value,), number), 0)
+        return self.expressions[key]
+
+    def apply(self, op: str, dtype: torch.dtype, *args: Value) -> Value:
+        return self.pure(op, self.current(args), Value(dtype), None)
+
+    def pure(
+        self, op: str, args: tuple[Value, ...], result: Value, original: Statement | None
+    ) -> Value:
+        attribute: Any = original and original.attribute
+        commutes = op in COMMUTATIVE
+        if commutes and args[0] in self.constants:
+            args = args[::-1]
+        key = op, frozenset(args) if commutes else args, result.dtype, attribute
+        if equal := self.expressions.get(key) or fold(self, op, args, result.dtype):
+            return equal
+        if original is None or original.args != args:
+            original = Statement(op, args, (result,), attribute)
+        depth = self.best_depth(op, args)
+        self.write(original, depth)
+        self.expressions[key] = result
+        self.scopes[depth].expressions.append(key)
+        return result
+
+    def best_depth(self, op: str, args: tuple[Value, ...]) -> int:
+        """Outside all the loops that do not change the operands, and otherwise where it stands."""
+        if op in ("lane", "scalar"):
+            return 0
+        best = len(self.scopes) - 1
+        for depth in range(best, max(map(self.depths.__getitem__, args), default=0), -1):
+            scope = self.scopes[depth]
+            # A load may only move if the lane was sure to reach it.
+            if scope.kind == RARE or (
+                op == "load" and (scope.kind != "loop" or scope.may_have_failed)
+            ):
+                break
+            if scope.kind != "if":
+                best = depth - 1
+        return best
+
+    def fail(self, test: Value) -> None:
+        if self.constants.get(test, True):
+            self.write(Statement("fail", (test,), ()))
+            self.assume(test, False)
+            for scope in self.scopes:
+                scope.may_have_failed = True
+
+    def block(self, block: Block, kind: str, enter: Callable[[], None] = lambda: None) -> Block:
+        scope = _Scope(kind)
+        self.depths.update(dict.fromkeys(block.params, len(self.scopes)))
+        self.scopes.append(scope)
+        enter()
+        self.run(block.statements)
+        yields = self.current(block.yields)
+        self.scopes.pop()
+        for key in scope.expressions:
+            del self.expressions[key]
+        for value in scope.facts:
+            del self.facts[value]
+        return Block(block.params, tuple(scope.statements), yields)
+
+    def branch(self, statement: Statement, test: Value) -> None:
+        first, second = statement.blocks
+        rare = statement.attribute == RARE
+        if test in self.constants:
+            taken = first if self.constants[test] else second
+            self.run(taken.statements)
+            self.alias(statement.results, taken.yields)
+            return
+        first = self.block(first, RARE if rare else "if", lambda: self.assume(test, True))
+        second = self.block(second, "if", lambda: self.assume(test, False))
+        inside = first.statements + second.statements
+        flat = not rare and sum(_COSTS.get(s.op, 99) for s in inside) <= _MOST_TO_FLATTEN
+        if flat:
+            self.run(inside)
+        else:
+            self.write(
+                Statement("if", (test,), statement.results, statement.attribute, (first, second))
+            )
+        for result, *options in zip(statement.results, first.yields, second.yields, strict=True):
+            outside = all(self.depths[option] < len(self.scopes) for option in options)
+            if flat or (outside and (not rare or options[0] is options[1])):
+                self.replacements[result] = self.apply("select", result.dtype, test, *options)
+
+    def loop(self, statement: Statement, args: tuple[Value, ...]) -> None:
+        op, results, (body,) = statement.op, statement.results, statement.blocks
+        state, params = args[op == "for" :], body.params[op == "for" :]
+        if op == "for" and self.constants.get(args[0], 2) < 2:
+            if self.constants[args[0]] == 1:
+                self.alias(body.params, (self.const(0, torch.int64), *state))
+                self.run(body.statements)
+                state = body.yields
+            self.alias(results, state)
+            return
+
+        while True:
+            body = self.block(body, op)
+            yields = body.yields[op == "loop" :]
+            going_on = self.facts_of_loop(op, body, True)
+            steady = {
+                param: first
+                for param, first, following in zip(params, state, yields, strict=True)
+                if param not in self.replacements
+                and self.settled(following, going_on, into_branches=True) in (param, first)
+            }
+            if not steady:
+                break
+            self.replacements.update(steady)
+
+        if op == "loop" and self.constants.get(body.yields[0]) is False:
+            self.alias(params, state)
+            self.run(body.statements)
+            self.alias(results, yields)
+            return
+
+        leaving = self.facts_of_loop(op, body, False)
+        lean = list(yields)
+        for slot, result in enumerate(results):
+            last = self.settled(yields[slot], leaving, into_branches=False)
+            if self.depths[last] < len(self.scopes) and (op == "loop" or last is state[slot]):
+                self.replacements[result] = last
+            if params[slot] in self.replacements or self.is_unused(params[slot]):
+                lean[slot] = last
+            elif result in self.replacements or self.is_unused(result):
+                lean[slot] = self.settled(yields[slot], going_on, into_branches=False)
+        body = Block(body.params, body.statements, (*body.yields[: op == "loop"], *lean))
+        self.write(Statement(op, args, results, statement.attribute, (body,)))
+
+    def is_unused(self, value: Value) -> bool:
+        return self.live is not None and value not in self.live
+
+    def facts_of_loop(self, op: str, body: Block, again: bool) -> dict[Value, bool]:
+        return implications(body.yields[0], again, self.defined_by) if op == "loop" else {}
+
+    def settled(self, value: Value, facts: dict[Value, bool], *, into_branches: bool) -> Value:
+        """What a value comes to, given these bools."""
+        while (statement := self.defined_by.get(value)) and value not in facts:
+            chooses = statement.op == "select" or (statement.op == "if" and into_branches)
+            if not (chooses and statement.args[0] in facts):
+                break
+            value = choices(statement, value)[not facts[statement.args[0]]]
+        return self.const(facts[value], torch.bool) if value in facts else value
