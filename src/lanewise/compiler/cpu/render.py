@@ -261,6 +261,7 @@ class Renderer:
         live.set(mask)
         top = function.label()
         function.begin(top)
+        self._burn(body)
         inside = live.get() if diverges else mask
         again, *values = self._block(body, [held.get() for held in state], inside)
         for held, result, value, freezes in zip(state, results, values, frozen, strict=True):
@@ -268,7 +269,6 @@ class Renderer:
                 result.update(inside, value)
             if not freezes or result is not held:
                 held.set(value)
-        self._burn(body)
         if diverges:
             staying = group.both(inside, again)
             live.set(staying)
@@ -285,8 +285,8 @@ class Renderer:
         _set(state, args)
         with self._function.counting(self._group.first_live(count, mask).parts[0]) as step:
             params = [uniform(torch.int64, step), *(held.get() for held in state)]
-            _set(state, self._block(body, params, mask))
             self._burn(body)
+            _set(state, self._block(body, params, mask))
         return [held.get() for held in state]
 
     def _burn(self, body: Block) -> None:

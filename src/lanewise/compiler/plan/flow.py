@@ -1,0 +1,180 @@
+"""Lowers ``switch`` and ``while``: one statement gives all the results that fit in registers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import torch
+
+from lanewise.compiler.lane.builder import Scalar
+from lanewise.compiler.plan.elements import fold
+from lanewise.compiler.plan.lowering import At, Lowering, Rule
+from lanewise.compiler.plan.nodes import CONTROL, shape_of
+from lanewise.compiler.plan.scopes import Demand, Index, Position, Task, points, ready
+from lanewise.core.dim import Dim
+from lanewise.graph.ir import Node, Region
+
+# One register of a switch or loop: the number of a result, a position along each of its short dims,
+# and an index.
+Register = tuple[int, tuple[tuple[Dim, int], ...], tuple[Index, ...]]
+
+
+def check(low: Lowering, node: Node, at: At) -> Task[None]:
+    """Run a node for its errors alone, along all those of its axes that ``at`` leaves open."""
+    builder, survey = low.builder, low.survey
+    if node.op == "fail":
+        builder.fail(builder.const(True, torch.bool))
+        return
+    dims = [dim for dim in (*survey.long_dims(node), *survey.short_dims(node)) if dim not in at]
+    axes = [*dims, *range(len(shape_of(node)) if node.type else 0)]
+
+    def visit(steps: list[Position], state: list[Scalar]) -> Task[list[Scalar]]:
+        here = {**at, **dict(zip(dims, steps, strict=False))}
+        if node.op in CONTROL:
+            yield from _registers(low, node, {dim: here[dim] for dim in survey.long_dims(node)})
+        else:
+            yield from low.element(node, here, steps[len(dims) :])
+        return state
+
+    yield from builder.each([low.size(node, axis) for axis in axes], [], visit)
+
+
+def _result(low: Lowering, node: Node, at: At, index: Sequence[Index]) -> Task[Scalar]:
+    (owner,), position = node.args, node.params["position"]
+    lanes = {dim: at[dim] for dim in low.survey.long_dims(owner) if dim in at}
+    if owner.op == "switch" and low.survey.rolled[node]:
+        register = position, (), tuple(index)
+        return (yield from _switch(low, owner, at, [register]))[0]
+    registers = yield from _registers(low, owner, lanes)
+    return (yield from _look_up(low, node, position, registers, at, index))
+
+
+def _param(low: Lowering, node: Node, at: At, index: Sequence[Index]) -> Task[Scalar]:
+    region = low.survey.home[node]
+    registers = low.builder.scope.homes[region].known[region]
+    return _look_up(low, node, region.params.index(node), registers, at, index)
+
+
+def _look_up(
+    low: Lowering,
+    node: Node,
+    position: int,
+    registers: Mapping[Register, Scalar],
+    at: At,
+    index: Sequence[Index],
+) -> Task[Scalar]:
+    dims = _held_dims(low, node)
+
+    def entry(point: tuple[int, ...]) -> Task[Scalar]:
+        return ready(registers[position, tuple(zip(dims, point, strict=False)), point[len(dims) :]])
+
+    sizes = [*(dim.size for dim in dims), *shape_of(node)]
+    return low.builder.pick(sizes, [*(at[dim] for dim in dims), *index], entry)
+
+
+def _held_dims(low: Lowering, node: Node) -> list[Dim]:
+    """The node's short dims, in one order for all the nodes that stand for the same state."""
+    held = set(low.survey.short_dims(node))
+    return [dim for dim in low.survey.short if dim in held]
+
+
+def _registers(low: Lowering, owner: Node, lanes: At) -> Task[dict[Register, Scalar]]:
+    """Run the switch or loop for those of its results that vary along no other long dims."""
+    survey = low.survey
+
+    def task() -> Task[dict[Register, Scalar]]:
+        if owner.op == "while":
+            values = dict(enumerate(owner.regions[1].params))
+        else:
+            values = {n.params["position"]: n for n in survey.results(owner) if not survey.rolled[n]}
+        registers: list[Register] = []
+        for position, node in values.items():
+            if all(dim in lanes for dim in survey.long_dims(node)):
+                dims = _held_dims(low, node)
+                registers += [
+                    (position, tuple(zip(dims, held, strict=True)), index)
+                    for held in points(dim.size for dim in dims)
+                    for index in points(shape_of(node))
+                ]
+        found = yield from (_while if owner.op == "while" else _switch)(low, owner, lanes, registers)
+        return dict(zip(registers, found, strict=True))
+
+    place = [lanes.get(dim, -1) for dim in survey.long_dims(owner)]
+    return (yield Demand((owner, *place), low.scope_for(owner, place), task))
+
+
+def _read(
+    low: Lowering, nodes: Sequence[Node], at: At, registers: Sequence[Register]
+) -> Task[list[Scalar]]:
+    values = []
+    for position, held, index in registers:
+        values.append((yield from low.broadcast(nodes[position], {**at, **dict(held)}, index)))
+    return values
+
+
+def _enter(
+    low: Lowering,
+    owner: Node,
+    region: Region,
+    at: At,
+    wanted: Sequence[Register],
+    state: Sequence[tuple[Register, Scalar]] = (),
+    turn: Scalar | None = None,
+) -> Task[list[Scalar]]:
+    """Write a region into the current block."""
+    scope = low.builder.home_for(region)
+    scope.known[region] = dict(state)
+    if turn is not None:
+        scope.turn = fold(scope.turn, turn)
+    with low.builder.within(scope):
+        # Checks may need any of the state, so they are left to the run that has all of it.
+        if all(dim in at for dim in low.survey.long_dims(owner)):
+            for node in region.nodes:
+                if node in low.survey.checks:
+                    yield from check(low, node, at)
+        return (yield from _read(low, region.results, at, wanted))
+
+
+def _switch(low: Lowering, node: Node, at: At, registers: list[Register]) -> Task[list[Scalar]]:
+    builder = low.builder
+    choice = yield from low.element(node.args[0], at)
+    sides: list[Callable[[], Task[list[Scalar]]]] = [
+        partial(_enter, low, node, region, at, registers) for region in node.regions
+    ]
+    if choice.dtype == torch.bool:
+        return (yield from builder.either(choice, sides[1], sides[0]))
+    builder.fail((choice < 0) | (choice >= len(sides)))
+
+    def among(first: int, end: int) -> Task[list[Scalar]]:
+        if end - first == 1:
+            return sides[first]()
+        middle = (first + end) // 2
+        halves = partial(among, first, middle), partial(among, middle, end)
+        return builder.either(choice < middle, *halves)
+
+    return (yield from among(0, len(sides)))
+
+
+def _while(low: Lowering, node: Node, at: At, registers: list[Register]) -> Task[list[Scalar]]:
+    builder, (test, body) = low.builder, node.regions
+    draws = any(inner.op == "random" for region in node.regions for inner in region.walk())
+    first = yield from _read(low, node.args, at, registers)
+    counter = [builder.integer(0)] if draws else []
+
+    def run(region: Region, state: Sequence[Scalar], turn: Sequence[Scalar]) -> Task[list[Scalar]]:
+        wanted = registers if region is body else [(0, (), ())]
+        return _enter(low, node, region, at, wanted, [*zip(registers, state, strict=True)], *turn)
+
+    def loop() -> Task[list[Scalar]]:
+        dtypes = [value.dtype for value in (*first, *counter)]
+        with builder.within(builder.nested(dtypes)) as scope:
+            turn = [count + 1 for count in scope.params[len(first) :]]
+            state = yield from run(body, scope.params[: len(first)], turn)
+            again = yield from run(test, state, turn)
+        block = scope.block([*again, *state, *turn])
+        return builder.emit("loop", [*first, *counter], dtypes, blocks=[block])[: len(first)]
+
+    (enters,) = yield from run(test, first, counter)
+    return (yield from builder.either(enters, loop, lambda: ready(first)))
+
+
+RULES: dict[str, Rule] = {"result": _result, "param": _param}

@@ -1,0 +1,116 @@
+"""Lowers a group of nodes to one lane program."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from lanewise.compiler.lane.program import Program
+from lanewise.compiler.lane.simplify import simplify
+from lanewise.compiler.plan import elements, flow, reductions
+from lanewise.compiler.plan.cut import Cut, Group
+from lanewise.compiler.plan.lowering import Lowering, Rule, ScalarSource
+from lanewise.compiler.plan.nodes import Axis, axis_size, dims_of, dtype_of, kept_axes, shape_of
+from lanewise.compiler.plan.scopes import Index, Position, Task, points
+from lanewise.core.dim import Dim
+from lanewise.graph.ir import Node
+
+Size = Dim | int
+
+_RULES: dict[str, Rule] = {**elements.RULES, **flow.RULES, **reductions.RULES}
+
+
+@dataclass(frozen=True)
+class Lowered:
+    """A program whose buffers are its outputs and then its inputs."""
+
+    program: Program
+    grid: tuple[Size, ...]
+    outputs: list[tuple[Node, tuple[Size, ...], torch.dtype]]  # a split reduction may have two
+    inputs: list[Node]
+    scalars: list[tuple[ScalarSource, torch.dtype]]
+
+
+def lower(cut: Cut, group: Group, numbers: Collection[Node]) -> Lowered:
+    return _Kernel(cut, group, numbers).lowered()
+
+
+class _Kernel:
+    def __init__(self, cut: Cut, group: Group, numbers: Collection[Node]) -> None:
+        self.cut, self.group, self.survey = cut, group, cut.survey
+        computed: list[Node] = []
+        pending = list(group.nodes)
+        for node in pending:
+            computed.append(node)
+            pending += [n for region in node.regions for n in (*region.params, *region.nodes)]
+        self.low = Lowering(cut.survey, computed, numbers, cut.layouts, _rule_for)
+        self.builder = self.low.builder
+        self.grid: list[Size] = []
+        self.outputs: list[tuple[Node, tuple[Size, ...], torch.dtype]] = []
+        self.buffers: dict[Node, list[int]] = {}
+        for node in group.roots:
+            if node in cut.stored:
+                shape = (*cut.layouts.get(node, dims_of(node)), *shape_of(node), *group.parts)
+                dtypes = reductions.state_types(node) if group.parts else [dtype_of(node)]
+                self.outputs += [(node, shape, dtype) for dtype in dtypes]
+                self.buffers[node] = [self.low.add_buffer(dtype, len(shape)) for dtype in dtypes]
+
+    def lowered(self) -> Lowered:
+        first = next(iter(self.buffers), self.group.roots[0])
+        dims = self.cut.layouts.get(first, self.survey.long_dims(first))
+        at = {dim: self._axis(dim) for dim in dims if dim not in self.survey.short}
+        self.builder.run(self._reduce(at) if self.group.parts else self._map(at))
+        grid = tuple(self.grid) or (1,)
+        kinds = tuple(dtype for _, dtype in self.low.scalars)
+        program = Program(len(grid), tuple(self.low.buffers), kinds, self.builder.finish())
+        inputs = list(self.low.inputs)
+        return Lowered(simplify(program), grid, self.outputs, inputs, self.low.scalars)
+
+    def _axis(self, size: Size) -> Position:
+        self.grid.append(size)
+        return self.builder.position(self.builder.lane(len(self.grid) - 1))
+
+    def _map(self, at: dict[Dim, Position]) -> Task[None]:
+        survey, low = self.survey, self.low
+        lanes = [self._axis(size) for size in survey.rolled_sizes(self.group.roots[0])]
+        stores = []
+        for node in self.group.roots:
+            if node.type is None:
+                yield from flow.check(low, node, at)
+                continue
+            fixed: dict[Axis, Index] = {**dict(zip(survey.rolled[node], lanes, strict=True))}
+            fixed.update(at.items())
+            axes = (*dims_of(node), *range(len(shape_of(node))))
+            unrolled = [axis for axis in axes if axis not in fixed]
+            for point in points(axis_size(node, axis) for axis in unrolled):
+                here, index = _apart(node, {**fixed, **dict(zip(unrolled, point, strict=True))})
+                value = yield from low.element(node, here, index)
+                stores += [(b, low.address(node, here, index), value) for b in self.buffers.get(node, ())]
+        for store in stores:
+            self.builder.store(*store)
+
+    def _reduce(self, at: dict[Dim, Position]) -> Task[None]:
+        survey, low, roots = self.survey, self.low, self.group.roots
+        shape = shape_of(roots[0].args[0])
+        lanes = [self._axis(shape[axis]) for axis in reductions.lane_axes(survey, roots[0])]
+        parts = [(self._axis(count), low.scalar(count)) for count in self.group.parts]
+        states = yield from reductions.accumulate(low, roots, at, lanes, parts)
+        for (node, point), state in states.items():
+            place: dict[Axis, Index] = dict(at.items())
+            place.update(zip(reductions.lane_axes(survey, node), lanes, strict=True))
+            place.update(zip(reductions.held_axes(survey, node), point, strict=True))
+            here, index = _apart(node, place, kept_axes(node))
+            address = low.address(node, here, [*index, *(own for own, _ in parts)])
+            for buffer, value in zip(self.buffers[node], state, strict=True):
+                self.builder.store(buffer, address, value)
+
+
+def _rule_for(node: Node) -> Rule:
+    return _RULES.get(node.op, elements.lower_pointwise)
+
+
+def _apart(
+    node: Node, place: dict[Axis, Index], axes: Sequence[int] | None = None
+) -> tuple[dict[Dim, Index], list[Index]]:
+    index = [place[axis] for axis in (range(len(shape_of(node))) if axes is None else axes)]
+    return {dim: place[dim] for dim in dims_of(node)}, index

@@ -1,0 +1,232 @@
+"""Runs a fused kernel, and its gradient as another."""
+
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from lanewise.compiler.lane.analysis import filled_buffers
+from lanewise.compiler.lane.program import Kernel, Program
+from lanewise.compiler.lane.simplify import simplify
+from lanewise.compiler.plan.cut import Cut, Group
+from lanewise.compiler.plan.host import evaluate_with, is_transformed
+from lanewise.compiler.plan.kernel import Lowered, Size, lower
+from lanewise.compiler.plan.nodes import dims_of, reduced_size
+from lanewise.compiler.plan.reductions import combine
+from lanewise.compiler.plan.steps import LaneFailed, Live, Step, Values
+from lanewise.core.batched import Batched
+from lanewise.core.dim import Dim
+from lanewise.graph.ir import Node, Region
+
+# The key under which a run keeps the seed of its random draws.
+SEED = None
+
+
+def _compile(program: Program, device: torch.device) -> Kernel:
+    if device.type == "cuda":
+        from lanewise.compiler import cuda
+
+        return cuda.compile_kernel(program, device)
+    from lanewise.compiler import cpu
+
+    return cpu.compile_kernel(program)
+
+
+def _sizes(sizes: Sequence[Size], live: Live) -> list[int]:
+    return [size if isinstance(size, int) else live.get(size, size).size for size in sizes]
+
+
+class Launch(Step):
+    kind = "kernel"
+
+    def __init__(
+        self, cut: Cut, group: Group, numbers: Collection[Node], active: Collection[Node]
+    ) -> None:
+        self.nodes, self.reads = group.nodes, group.reads
+        self.results = [node for node in group.roots if node in cut.stored]
+        self.has_gradient = [node in active for node in self.results]
+        self._cut, self._group, self._numbers = cut, group, numbers
+        self._device, self._is_split = group.device, bool(group.parts)
+        self._is_differentiable = any(self.has_gradient)
+        self._backwards: dict[tuple, tuple[Program, Kernel, dict[int, tuple[int, ...]]]] = {}
+
+    @cached_property
+    def _lowered(self) -> Lowered:
+        return lower(self._cut, self._group, self._numbers)
+
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return _compile(self._lowered.program, self._device)
+
+    @cached_property
+    def _fixed_sizes(self) -> tuple[list[int], list[tuple[list[int], torch.dtype]]]:
+        return self._sizes({})
+
+    @cached_property
+    def _has_visitors(self) -> bool:
+        """Whether an input lies on another device, as 0-d CPU tensors may."""
+        return any(n.type and n.type.device != self._device for n in self._lowered.inputs)
+
+    def code(self) -> str:
+        return self._kernel.source()
+
+    def _sizes(self, live: Live) -> tuple[list[int], list[tuple[list[int], torch.dtype]]]:
+        outputs = [(_sizes(shape, live), dtype) for _, shape, dtype in self._lowered.outputs]
+        return _sizes(self._lowered.grid, live), outputs
+
+    def __call__(self, values: Values, live: Live) -> None:
+        lowered = self._lowered
+        inputs = [values[node] for node in lowered.inputs]
+        if self._has_visitors:
+            inputs = [tensor.to(self._device) for tensor in inputs]
+        scalars = [_scalar(source, dtype, values, live) for source, dtype in lowered.scalars]
+        if self._is_differentiable:
+            others = {node: values[node] for node in self.reads if node not in set(lowered.inputs)}
+            results = _Differentiable.apply((self, scalars, live, others), *inputs)
+        else:
+            results = self.forward(inputs, scalars, live)
+        values.update(zip(self.results, results, strict=True))
+
+    def forward(
+        self, inputs: Sequence[torch.Tensor], scalars: list, live: Live
+    ) -> list[torch.Tensor]:
+        grid, shapes = self._sizes(live) if live else self._fixed_sizes
+        device = self._device
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+        if not self._kernel(grid, [*outputs, *inputs], scalars):
+            raise LaneFailed
+        if not self._is_split:
+            return outputs
+        states: dict[Node, list[torch.Tensor]] = {node: [] for node in self.results}
+        for (node, _, _), output in zip(self._lowered.outputs, outputs, strict=True):
+            states[node].append(output.flatten(-len(self._group.parts)))
+        return [combine(node, parts, reduced_size(node)) for node, parts in states.items()]
+
+    def backward(
+        self,
+        inputs: Sequence[torch.Tensor],
+        scalars: list,
+        live: Live,
+        cotangents: dict[Node, torch.Tensor],
+        wanted: Sequence[int],
+    ) -> list[torch.Tensor]:
+        grid, shapes = self._sizes(live) if live else self._fixed_sizes
+        nodes = [node for node, _, _ in self._lowered.outputs]
+        seeded = tuple(number for number, node in enumerate(nodes) if node in cotangents)
+        program, kernel, filled = self._backward_kernel(seeded, tuple(wanted))
+        buffers = [
+            self._spread(node, cotangents[node], shape, dtype)
+            if node in cotangents
+            else torch.empty([0] * len(shape), dtype=dtype, device=self._device)
+            for node, (shape, dtype) in zip(nodes, shapes, strict=True)
+        ]
+        buffers += inputs
+        for position in wanted:
+            shape, axes = list(inputs[position].shape), filled.get(len(buffers))
+            is_filled = axes is not None and all(grid) and shape == [grid[axis] for axis in axes]
+            dtype = program.buffers[len(buffers)].dtype
+            make = torch.empty if is_filled else torch.zeros
+            buffers.append(make(shape, dtype=dtype, device=self._device))
+        if not kernel(grid, buffers, scalars):
+            raise MemoryError("there is no room to record this loop for its gradient")
+        gradients = zip(wanted, buffers[-len(wanted) :], strict=True)
+        return [gradient.to(inputs[position].dtype) for position, gradient in gradients]
+
+    def _backward_kernel(
+        self, seeded: tuple[int, ...], wanted: tuple[int, ...]
+    ) -> tuple[Program, Kernel, dict[int, tuple[int, ...]]]:
+        if (seeded, wanted) not in self._backwards:
+            from lanewise.compiler.lane.reverse import differentiate
+
+            buffers = [len(self._lowered.outputs) + position for position in wanted]
+            program = simplify(differentiate(self._lowered.program, buffers, seeded))
+            kernel = _compile(program, self._device)
+            self._backwards[seeded, wanted] = program, kernel, filled_buffers(program)
+        return self._backwards[seeded, wanted]
+
+    def _spread(
+        self, node: Node, cotangent: torch.Tensor, shape: list[int], dtype: torch.dtype
+    ) -> torch.Tensor:
+        """The cotangent of a result, as that of its buffer: each part of a sum gets all of it."""
+        if not self._is_split:
+            return cotangent.resolve_neg()
+        cotangent = cotangent.to(dtype) / (reduced_size(node) if node.op == "mean" else 1)
+        return cotangent[(..., *(None for _ in self._group.parts))].expand(shape)
+
+    def eager_backward(
+        self,
+        inputs: Sequence[torch.Tensor],
+        others: Values,
+        live: Live,
+        cotangents: dict[Node, torch.Tensor],
+        wanted: Sequence[int],
+    ) -> Sequence[torch.Tensor | None]:
+        """The same gradients from torch's own ops, which autograd can differentiate again."""
+        region = Region(tuple(self.reads), tuple(self.nodes), tuple(cotangents))
+        if any(node.op == "random" for node in region.walk()):
+            raise RuntimeError(
+                "a compiled function that draws random numbers has only plain first derivatives; "
+                "draw the numbers outside and pass them in, or call the function uncompiled"
+            )
+        layouts, keep = self._cut.layouts, torch.is_grad_enabled()
+
+        def dims(node: Node) -> tuple[Dim, ...]:
+            return tuple(live.get(dim, dim) for dim in layouts.get(node, dims_of(node)))
+
+        with torch.enable_grad():
+            # One input may have been computed from another, and each gets only its own share.
+            inputs = [tensor.view_as(tensor) for tensor in inputs]
+            values = {**others, **dict(zip(self._lowered.inputs, inputs, strict=True))}
+            results = evaluate_with(region, [(values[n], dims(n)) for n in self.reads], live)
+            pairs: list[tuple[Batched, Node]] = list(zip(results, cotangents, strict=True))
+            outputs = {n: value.expanded(dims(n)) for value, n in pairs if value.requires_grad}
+        if not outputs:
+            return [None] * len(wanted)
+        return torch.autograd.grad(
+            list(outputs.values()),
+            [inputs[position] for position in wanted],
+            [cotangents[node] for node in outputs],
+            create_graph=keep,
+            allow_unused=True,
+        )
+
+
+def _scalar(source: Any, dtype: torch.dtype, values: Values, live: Live) -> int | float:
+    if type(source) is int:
+        return source
+    if type(source) is Dim:
+        return live.get(source, source).size
+    if source is SEED and SEED not in values:
+        values[SEED] = torch.empty((), dtype=torch.int64, device="cpu").random_()
+    return float(values[source]) if dtype == torch.float64 else int(values[source])
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        launch, scalars, live, _ = ctx.call = call
+        results = launch.forward(inputs, scalars, live)
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+        pairs = zip(results, launch.has_gradient, strict=True)
+        ctx.mark_non_differentiable(*(result for result, has in pairs if not has))
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *given: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        launch, scalars, live, others = ctx.call
+        inputs = ctx.saved_tensors
+        cotangents = {
+            node: cotangent
+            for node, cotangent, has in zip(launch.results, given, launch.has_gradient, strict=True)
+            if has and cotangent is not None
+        }
+        wanted = [position for position, need in enumerate(ctx.needs_input_grad[1:]) if need]
+        found: Sequence[torch.Tensor | None] = ()
+        if cotangents and (torch.is_grad_enabled() or is_transformed(cotangents.values())):
+            found = launch.eager_backward(inputs, others, live, cotangents, wanted)
+        elif cotangents:
+            found = launch.backward(inputs, scalars, live, cotangents, wanted)
+        gradients = dict(zip(wanted, found, strict=False))
+        return None, *(gradients.get(position) for position in range(len(inputs)))

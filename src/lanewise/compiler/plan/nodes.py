@@ -1,0 +1,137 @@
+"""Small questions about graph nodes, and the one way to rebuild a region."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from math import prod
+
+import torch
+
+from lanewise.core.dim import Dim
+from lanewise.graph.ir import REDUCTIONS, Node, Region, Type
+
+# The most elements that a lane keeps in registers for one value.
+REGISTERS = 64
+
+CONTROL = frozenset({"switch", "while"})
+REDUCING = REDUCTIONS | {"norm"}
+
+# A dim, or the number of a positional axis. Dims overload ==, so they are only looked up by hash.
+Axis = Dim | int
+
+
+def type_of(node: Node) -> Type:
+    assert node.type is not None, f"{node.op} has no single result"
+    return node.type
+
+
+def shape_of(node: Node) -> tuple[int, ...]:
+    return type_of(node).shape
+
+
+def dims_of(node: Node) -> tuple[Dim, ...]:
+    return node.type.dims if node.type else ()
+
+
+def dtype_of(node: Node) -> torch.dtype:
+    return type_of(node).dtype
+
+
+def is_small(node: Node) -> bool:
+    return node.type is None or prod(node.type.shape) <= REGISTERS
+
+
+def axis_size(node: Node, axis: Axis) -> int:
+    return shape_of(node)[axis] if isinstance(axis, int) else axis.size
+
+
+def reduced_size(node: Node) -> int:
+    return prod(axis_size(node.args[0], axis) for axis in node.params["over"])
+
+
+def kept_axes(node: Node) -> list[int]:
+    """The positional axes of its operand that a reduction or a ``bind`` leaves."""
+    gone = set(node.params["axes" if node.op == "bind" else "over"])
+    return [axis for axis in range(len(shape_of(node.args[0]))) if axis not in gone]
+
+
+def test_of(node: Node) -> Node:
+    """What decides the path of each lane through a ``switch`` or ``while``."""
+    return node.args[0] if node.op == "switch" else node.regions[0].results[0]
+
+
+def union(groups: Iterable[Iterable[Dim]]) -> tuple[Dim, ...]:
+    return tuple(dict.fromkeys(dim for group in groups for dim in group))
+
+
+def captures(*regions: Region) -> tuple[Node, ...]:
+    """The nodes that these regions take from the regions around them."""
+    defined: set[Node] = set()
+    used: dict[Node, None] = {}
+    pending = list(regions)
+    for region in pending:
+        defined.update(region.params, region.nodes)
+        for node in region.nodes:
+            used.update(dict.fromkeys(node.args))
+            pending.extend(node.regions)
+        used.update(dict.fromkeys(region.results))
+    return tuple(node for node in used if node not in defined)
+
+
+def rebuild(
+    region: Region, rule: Callable[[Node, list[Node]], Node], new: dict[Node, Node]
+) -> Region:
+    """Replace each node by ``rule(node, nodes)``, which appends whatever it makes to ``nodes``.
+
+    The rule sees nodes whose operands are already replaced. ``new`` gains every replacement.
+    """
+    nodes: list[Node] = []
+    for node in region.nodes:
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        regions = tuple(rebuild(inner, rule, new) for inner in node.regions)
+        changed = args != node.args or regions
+        new[node] = rule(replace(node, args=args, regions=regions) if changed else node, nodes)
+    params, results = ([new.get(n, n) for n in part] for part in (region.params, region.results))
+    return Region(tuple(params), tuple(nodes), tuple(results))
+
+
+def with_gradients(region: Region, wanted: Iterable[Node]) -> set[Node]:
+    """The nodes that gradients pass through on their way to the wanted ones."""
+    active = set(wanted)
+
+    def visit(region: Region) -> None:
+        for node in region.nodes:
+            if node.op == "while":
+                spread_through_loop(node)
+            elif node.op == "switch":
+                for branch in node.regions:
+                    visit(branch)
+            elif carries_gradient(node) and not active.isdisjoint(sources(node)):
+                active.add(node)
+
+    def spread_through_loop(loop: Node) -> None:
+        test, body = loop.regions
+        count = None
+        while count != len(active):
+            count = len(active)
+            for *params, first, later in zip(
+                test.params, body.params, loop.args, body.results, strict=True
+            ):
+                if first in active or later in active:
+                    active.update(params)
+            visit(body)
+
+    def sources(node: Node) -> Iterable[Node]:
+        if node.op != "result" or node.args[0].op not in CONTROL:
+            return node.args
+        owner, position = node.args[0], node.params["position"]
+        if owner.op == "while":
+            return [owner.regions[1].params[position]]
+        return [branch.results[position] for branch in owner.regions]
+
+    visit(region)
+    return active
+
+
+def carries_gradient(node: Node) -> bool:
+    kind = node.type.dtype if node.type else None
+    return node.op != "detach" and (kind is None or kind.is_floating_point or kind.is_complex)

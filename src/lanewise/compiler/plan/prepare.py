@@ -1,0 +1,199 @@
+"""Rewrites that leave a graph with fewer kinds of node, each where it runs least often."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lanewise.compiler.plan import pointwise
+from lanewise.compiler.plan.nodes import (
+    CONTROL,
+    REGISTERS,
+    Axis,
+    captures,
+    dims_of,
+    dtype_of,
+    is_small,
+    rebuild,
+    reduced_size,
+    shape_of,
+    test_of,
+    type_of,
+)
+from lanewise.core.dim import Dim
+from lanewise.graph.ir import Node, Region, Type
+
+_SAFE_IN_ANY_LANE = frozenset({"arange", "bind", "move", "cast", "detach", "sum", "mean"})
+
+
+def prepare(region: Region) -> Region:
+    return _hoist(_prune(rebuild(region, _decompose, {})), [], {}, {})
+
+
+def is_at_rest(node: Node) -> bool:
+    """Whether the node's elements lie in memory already, so that nothing could be fused in."""
+    while node.op in ("bind", "order", "move", "result") and len(node.args) == 1:
+        node = node.args[0]
+    return node.op in ("param", "call") or (node.op == "matmul" and not is_small(node))
+
+
+def is_torch_s_job(node: Node) -> bool:
+    """Whether torch does this reduction or softmax at least as well as a kernel would."""
+    size = reduced_size(node)
+    return size == 0 or (size > REGISTERS and is_at_rest(node.args[0]))
+
+
+def can_fail(node: Node) -> bool:
+    return node.op in ("fail", "take", "put") or pointwise.divides_integers(node)
+
+
+class _Formula:
+    """Writes the nodes that stand in for one that reduces or normalises ``x`` along ``over``."""
+
+    def __init__(self, node: Node, nodes: list[Node]) -> None:
+        self.node, self.nodes = node, nodes
+        self.over: Sequence[Axis] = node.params["over"]
+        self.x = self.cast(node.args[0], torch.promote_types(dtype_of(node), torch.float32))
+
+    def add(self, op: str, args: Sequence[Node], kind: Type, **params: Any) -> Node:
+        self.nodes.append(Node(op, tuple(args), kind, params, source=self.node.source))
+        return self.nodes[-1]
+
+    def cast(self, x: Node, dtype: torch.dtype) -> Node:
+        return x if dtype_of(x) == dtype else self.add("cast", [x], replace(type_of(x), dtype=dtype))
+
+    def zero(self) -> Node:
+        return self.add("constant", [], replace(type_of(self.x), dims=(), shape=()), value=0.0)
+
+    def map(self, op: str, *args: Node) -> Node:
+        """A pointwise op whose first operand is the largest."""
+        dtype = torch.bool if op in ("eq", "isfinite") else dtype_of(args[-1])
+        return self.add(op, args, replace(type_of(args[0]), dtype=dtype))
+
+    def reduce(self, op: str, x: Node) -> Node:
+        gone = set(self.over)
+        dims = tuple(dim for dim in dims_of(x) if dim not in gone)
+        shape = tuple(size for axis, size in enumerate(shape_of(x)) if axis not in gone)
+        return self.add(op, [x], replace(type_of(x), dims=dims, shape=shape), over=self.over)
+
+    def spread(self, reduced: Node) -> Node:
+        """The result of a reduction, shaped to broadcast against x."""
+        gone = set(self.over)
+        shape = tuple(1 if axis in gone else size for axis, size in enumerate(shape_of(self.x)))
+        if not shape_of(reduced) or shape == shape_of(reduced):
+            return reduced
+        kind = replace(type_of(reduced), shape=shape)
+        return self.add("move", [reduced], kind, call=lambda tensor: tensor.reshape(shape))
+
+    def extreme(self, op: str) -> Node:
+        return self.reduce(op, self.map("detach", self.x))
+
+    def if_finite(self, x: Node) -> Node:
+        return self.map("where", self.map("isfinite", x), x, self.zero())
+
+    def softmax(self) -> Node:
+        weights = self.map("exp", self.map("sub", self.x, self.spread(self.extreme("amax"))))
+        return self.map("div", weights, self.spread(self.reduce("sum", weights)))
+
+    def logsumexp(self) -> Node:
+        shift = self.if_finite(self.extreme("amax"))
+        weights = self.map("exp", self.map("sub", self.x, self.spread(shift)))
+        return self.map("add", self.map("log", self.reduce("sum", weights)), shift)
+
+    def norm(self) -> Node:
+        total, zero = self.reduce("sum", self.map("mul", self.x, self.x)), self.zero()
+        # Torch gives the norm of zero a gradient of zero.
+        return self.map("where", self.map("eq", total, zero), zero, self.map("sqrt", total))
+
+    def mean_of_ties(self) -> Node:
+        """``amax`` or ``amin`` as a sum, which shares the gradient evenly between ties."""
+        best = self.extreme(self.node.op)
+        shift = self.if_finite(best)
+        tied = self.map("eq", self.x, self.spread(best))
+        excess = self.map("where", tied, self.map("sub", self.x, self.spread(shift)), self.zero())
+        count = self.reduce("sum", self.cast(tied, dtype_of(self.x)))
+        return self.map("add", self.map("div", self.reduce("sum", excess), count), shift)
+
+
+def _decompose(node: Node, nodes: list[Node]) -> Node:
+    if (
+        node.op in ("softmax", "logsumexp", "norm")
+        and dtype_of(node.args[0]).is_floating_point
+        and not is_torch_s_job(node)
+    ):
+        formula = _Formula(node, nodes)
+        return formula.cast(getattr(formula, node.op)(), dtype_of(node))
+    nodes.append(node)
+    return node
+
+
+def share_ties(region: Region, extremes: Collection[Node]) -> Region:
+    """Rewrite these ``amax`` and ``amin`` nodes so that a loop can find their gradients."""
+    chosen = {id(node.params) for node in extremes}  # a rebuilt node keeps its params
+
+    def rule(node: Node, nodes: list[Node]) -> Node:
+        if node.op in ("amax", "amin") and id(node.params) in chosen:
+            formula = _Formula(node, nodes)
+            return formula.cast(formula.mean_of_ties(), dtype_of(node))
+        nodes.append(node)
+        return node
+
+    return rebuild(region, rule, {})
+
+
+def _prune(region: Region) -> Region:
+    """Drop the nodes that no result needs, unless they may raise."""
+    needed = set(region.results)
+    kept = []
+    for node in reversed(region.nodes):
+        inner = [inner for part in node.regions for inner in part.walk()]
+        if node in needed or any(can_fail(n) or n.op == "call" for n in (node, *inner)):
+            kept.append(node)
+            needed.update(node.args, captures(*node.regions))
+    return replace(region, nodes=tuple(reversed(kept)))
+
+
+# For each region that is being rebuilt: its nodes so far, the op that owns it, and the dims along
+# which its lanes diverge.
+_Open = list[tuple[list[Node], str, frozenset[Dim]]]
+
+
+def _hoist(
+    region: Region,
+    around: _Open,
+    new: dict[Node, Node],
+    depths: dict[Node, int],
+    owner: Node | None = None,
+) -> Region:
+    """Take out of branches and loops what is the same for many of their lanes or turns."""
+    nodes: list[Node] = []
+    lanes = around[-1][2] | frozenset(dims_of(test_of(owner))) if owner else frozenset()
+    around = [*around, (nodes, owner.op if owner else "", lanes)]
+    depths.update(dict.fromkeys(region.params, len(around) - 1))
+    for old in region.nodes:
+        node = old
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        if node.op in CONTROL:
+            regions = tuple(_hoist(inner, around, new, depths, old) for inner in node.regions)
+            node = replace(node, args=args, regions=regions)
+        elif args != node.args:
+            node = replace(node, args=args)
+        depth = len(around) - 1
+        outermost = max((depths[arg] for arg in args), default=0)
+        while depth > outermost and _gains_by_leaving(node, *around[depth][1:]):
+            depth -= 1
+        around[depth][0].append(node)
+        new[old], depths[node] = node, depth
+    return Region(region.params, tuple(nodes), tuple(new.get(n, n) for n in region.results))
+
+
+def _gains_by_leaving(node: Node, owner: str, lanes: frozenset[Dim]) -> bool:
+    if node.op == "constant":
+        return True
+    if can_fail(node) or not (node.op in _SAFE_IN_ANY_LANE or pointwise.is_pointwise(node)):
+        return False
+    dims = frozenset(dims_of(node))
+    if node.op == "bind" or not lanes <= dims:
+        return True
+    return owner == "while" and dims == lanes and is_small(node)
