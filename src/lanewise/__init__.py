@@ -7,6 +7,7 @@ from lanewise.control.functional import cond, scan, switch, while_loop
 from lanewise.core.dim import Dim, dims
 from lanewise.core.errors import DimensionBindError, DimensionMismatchError, FallbackWarning
 from lanewise.core.tensor import Tensor
+from lanewise.transforms.vmap import vmap
 
 __all__ = [
     "Dim",
@@ -18,5 +19,6 @@ __all__ = [
     "dims",
     "scan",
     "switch",
+    "vmap",
     "while_loop",
 ]

@@ -102,7 +102,7 @@ class _Merger:
     def _merge_leaves(self, options: Sequence[Any], given: list[int], path: str) -> Any:
         model = options[given[0]]
         if not isinstance(model, torch.Tensor | Number) and all(
-            _same_constant(model, options[k]) for k in given
+            same_constant(model, options[k]) for k in given
         ):
             return model
         identity = tuple(map(id, options))
@@ -158,7 +158,7 @@ def _fits(option: Any, lead: Any) -> bool:
     return target == torch.int64 or _scalar_dtype(option) == torch.bool
 
 
-def _same_constant(one: Any, other: Any) -> bool:
+def same_constant(one: Any, other: Any) -> bool:
     if one is other:
         return True
     if type(one) is not type(other) or isinstance(one, StandIn):

@@ -27,7 +27,9 @@ def agreed_value(value: Batched) -> torch.Tensor:
         )
     if not all(dim.size for dim in value.dims):
         # No lane is there to care, but the code must go on to show the shapes of its results.
-        return value.data.new_zeros(value.shape)
+        frames = [dim._frame for dim in roots_of(value.dims) if dim._frame]
+        guesses = next((frame.guesses for frame in frames if frame.guesses), None)
+        return value.data.new_full(value.shape, guesses is not None and guesses.next())
     bits = _bits(value.data.detach())
     if not bool((bits == bits[(0,) * count]).all()):
         regroup(Batched(bits, value.dims), "lanes need different Python values")

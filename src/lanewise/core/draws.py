@@ -17,13 +17,17 @@ from lanewise.core.reading import bare, narrowed
 from lanewise.core.scope import Scope
 
 
+def refused_draw(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"{name} draws random numbers inside a vmap with randomness='error'; pass "
+        "randomness='different' for a draw in each lane, or 'same' for one that all share"
+    )
+
+
 def dims_drawn_along(scope: Scope, name: str) -> tuple[Dim, ...]:
     """The dims of the scope whose lanes each get a draw of their own."""
     if any(frame.randomness == "error" for frame in scope.frames):
-        raise RuntimeError(
-            f"{name} draws random numbers inside a vmap with randomness='error'; pass "
-            "randomness='different' for a draw in each lane, or 'same' for one that all share"
-        )
+        raise refused_draw(name)
     narrowed_dims = scope.lanes.roots if scope.lanes else ()
     every = dict.fromkeys([*(frame.dim for frame in scope.frames), *narrowed_dims])
     return scope.visible([d for d in every if not (d._frame and d._frame.randomness == "same")])

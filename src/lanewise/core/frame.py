@@ -12,6 +12,7 @@ from lanewise.core.errors import Signal, Source, user_line
 
 if TYPE_CHECKING:
     from lanewise.core.draws import Draw
+    from lanewise.core.guesses import Guesses
 
 
 class Divergence(Signal):
@@ -40,6 +41,7 @@ class Frame:
         self.draws: list[Draw] = []
         self.replay: list[torch.Tensor] = []
         self.replayable = True
+        self.guesses: Guesses | None = None  # if there are no lanes
 
     def diverge(self, labels: torch.Tensor | None, reason: str) -> NoReturn:
         if self.divergence is None:

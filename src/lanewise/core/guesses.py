@@ -1,0 +1,37 @@
+"""Answers for an empty batch, whose code asks for Python values that no lane has."""
+
+from collections import Counter
+
+from lanewise.core.errors import Source, user_line
+
+MAX_PATHS = 64
+
+
+class Guesses:
+    """Searches for a path that raises nothing. Each line gets no and yes in turn, so loops end."""
+
+    def __init__(self) -> None:
+        self._flipped: list[bool] = []  # for each question of this run, if it gets the other answer
+        self._asked = 0
+        self._times: Counter[Source] = Counter()
+        self._errors: list[Exception] = []
+
+    def next(self) -> bool:
+        if self._asked == len(self._flipped):
+            self._flipped.append(False)
+        line = user_line()
+        self._times[line] += 1
+        self._asked += 1
+        return (self._times[line] % 2 == 0) != self._flipped[self._asked - 1]
+
+    def backtrack(self, error: Exception) -> None:
+        """Sets up the next path; raises the first error if there is none."""
+        self._errors.append(error)
+        del self._flipped[self._asked :]
+        while self._flipped and self._flipped[-1]:
+            self._flipped.pop()
+        if not self._flipped or len(self._errors) == MAX_PATHS:
+            raise self._errors[0]
+        self._flipped[-1] = True
+        self._asked = 0
+        self._times.clear()

@@ -1,0 +1,172 @@
+"""Makes the result of a vmap out of what each group of lanes returned."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lanewise.control.merge import describe, same_constant
+from lanewise.control.numbers import DTYPE_OF, Number
+from lanewise.core.dim import Dim
+from lanewise.core.lanes import roots_of
+from lanewise.core.primitives import order
+from lanewise.core.reading import value_of
+from lanewise.core.scope import current_scope
+from lanewise.core.tensor import Tensor
+from lanewise.core.torch_private import no_torch_function
+from lanewise.core.trees import check_depth, map_leaves, take_apart
+from lanewise.transforms.axes import map_results
+
+Rows = range | torch.Tensor
+
+
+class _Stacked:
+    """The values of a group's lanes along a leading axis, which is to end up as ``axis``."""
+
+    __slots__ = ("axis", "tensor", "weak")
+
+    def __init__(self, tensor: torch.Tensor, axis: int, *, weak: bool = False) -> None:
+        self.tensor, self.axis = tensor, axis
+        self.weak = weak  # it holds Python numbers, which adopt the dtype of tensors beside them
+
+
+class Piece(NamedTuple):
+    """What the lanes at ``rows`` returned."""
+
+    rows: Rows
+    tree: Any
+
+
+def piece_of(result: Any, rows: Rows, dim: Dim | None, out_dims: Any) -> Piece:
+    """``dim`` is the one that the result varies along; None for a single lane run by itself."""
+
+    def stack(leaf: Any, axis: int | None, path: str) -> Any:
+        if axis is None:
+            return map_leaves(lambda part: _unmapped(part, dim, path), leaf, reuse=True)
+        tensor = leaf.tensor if isinstance(leaf, Number) else leaf
+        if not isinstance(tensor, torch.Tensor):
+            return leaf
+        if not -tensor.ndim - 1 <= axis <= tensor.ndim:
+            raise IndexError(
+                f"out_dims is {axis} for {path}, which has shape {tuple(tensor.shape)} in each "
+                f"lane; it must be in [{-tensor.ndim - 1}, {tensor.ndim}]"
+            )
+        stacked = tensor.unsqueeze(0) if dim is None else order(tensor, (dim,))
+        return _Stacked(stacked, axis, weak=tensor is not leaf)
+
+    return Piece(rows, map_results(stack, result, out_dims))
+
+
+def _unmapped(leaf: Any, dim: Dim | None, path: str) -> Any:
+    tensor = leaf.tensor if isinstance(leaf, Number) else leaf
+    if not isinstance(tensor, Tensor):
+        return leaf
+    known = (*tensor._value.dims, *tensor._cell.value.dims)
+    if dim in set(roots_of(known)):
+        raise _differs_by_lane(path)
+    if current_scope().catching:
+        return leaf
+    value = value_of(tensor)
+    return leaf if value.dims else value.data
+
+
+def _differs_by_lane(path: str) -> ValueError:
+    return ValueError(f"out_dims is None for {path}, but it differs by lane; give it an axis")
+
+
+def joined(pieces: Sequence[Piece]) -> Any:
+    """The tree for all lanes. The rows of the pieces cover the batch."""
+    return _Joiner([piece.rows for piece in pieces]).join([p.tree for p in pieces], "result", 0)
+
+
+class _Joiner:
+    def __init__(self, rows: list[Rows]) -> None:
+        self._rows = rows
+        self._origins: torch.Tensor | None = None
+        if not all(isinstance(part, range) for part in rows):
+            with no_torch_function():
+                listed = torch.cat([torch.as_tensor(part, device="cpu") for part in rows])
+                self._origins = torch.empty_like(listed)
+                self._origins[listed] = torch.arange(len(listed), device="cpu")
+
+    def join(self, options: list[Any], path: str, depth: int) -> Any:
+        model = options[0]
+        if len(options) > 1 and all(option is model for option in options):
+            return model
+        parts = take_apart(model)
+        if parts is None:
+            return self._join_leaves(options, path)
+        check_depth(depth)
+        children = []
+        for number, option in enumerate(options):
+            other = take_apart(option) if type(option) is type(model) else None
+            if other is None or set(other.keys) != set(parts.keys):
+                raise self._mismatch(options, 0, number, path)
+            children.append(dict(zip(other.keys, other.children, strict=True)))
+        return parts.rebuild(
+            [
+                self.join([child[key] for child in children], path + parts.path_to(key), depth + 1)
+                for key in parts.keys
+            ]
+        )
+
+    def _join_leaves(self, options: list[Any], path: str) -> Any:
+        model = options[0]
+        stacks = [option for option in options if isinstance(option, _Stacked)]
+        if not stacks and all(_same(model, option) for option in options[1:]):
+            return model
+        if isinstance(model, torch.Tensor):
+            raise _differs_by_lane(path)
+        lead = next((stack for stack in stacks if not stack.weak), stacks[0] if stacks else None)
+        tensors = [_as_stack(*pair, lead) for pair in zip(options, self._rows, strict=True)]
+        for number, tensor in enumerate(tensors):
+            if tensor is None or tensors[0] is None or tensor.shape[1:] != tensors[0].shape[1:]:
+                other = number or next(k for k, o in enumerate(options) if not _same(model, o))
+                raise self._mismatch(options, 0, other, path)
+        whole = torch.cat(tensors) if len(tensors) > 1 else tensors[0]  # type: ignore[arg-type]
+        assert whole is not None
+        if self._origins is not None:
+            whole = whole.index_select(0, self._origins.to(whole.device))
+        return whole.movedim(0, lead.axis) if lead and lead.axis else whole
+
+    def _mismatch(self, options: list[Any], first: int, second: int, path: str) -> RuntimeError:
+        with no_torch_function():
+            one, other = (
+                f"{_describe(options[k])} in lane {int(self._rows[k][0])}" for k in (first, second)
+            )
+        return RuntimeError(
+            f"{path} is {one} but {other}, so the results cannot be stacked; "
+            "return the same structure and shapes in every lane, padding if need be"
+        )
+
+
+def _same(one: Any, other: Any) -> bool:
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, torch.Tensor):
+        return one.dtype == other.dtype and torch.equal(one, other)
+    return not isinstance(one, np.ndarray | _Stacked) and same_constant(one, other)
+
+
+def _as_stack(option: Any, rows: Rows, lead: _Stacked | None) -> torch.Tensor | None:
+    if isinstance(option, _Stacked):
+        tensor, weak = option.tensor, option.weak
+    elif isinstance(option, bool | int | float | complex | np.ndarray | np.number | np.bool_):
+        weak = not isinstance(option, np.ndarray | np.generic)
+        dtype = DTYPE_OF.get(type(option), torch.complex128) if weak else None
+        one = torch.tensor(option, dtype=dtype, device=lead.tensor.device if lead else None)
+        tensor = one.expand(len(rows), *one.shape)
+    else:
+        return None
+    if weak and lead and not lead.weak and torch.can_cast(tensor.dtype, lead.tensor.dtype):
+        return tensor.to(lead.tensor.dtype)
+    return tensor
+
+
+def _describe(option: Any) -> str:
+    if isinstance(option, _Stacked):
+        return f"a tensor of shape {tuple(option.tensor.shape[1:])}"
+    return describe(option)

@@ -1,0 +1,50 @@
+"""Maps a function of one example over an axis of its arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from lanewise.control.functional import refuse_jit_trace
+from lanewise.control.merge import describe
+from lanewise.core.scope import current_scope
+from lanewise.transforms.axes import Inputs, check_out_dims
+from lanewise.transforms.regrouping import Regrouping
+from lanewise.transforms.stacking import joined
+
+
+def vmap(
+    func: Callable[..., Any],
+    in_dims: int | tuple = 0,
+    out_dims: Any = 0,
+    randomness: str = "different",
+    *,
+    chunk_size: int | None = None,
+) -> Callable[..., Any]:
+    """A function that gives what calling ``func`` on each example and stacking would give.
+
+    ``in_dims`` names the mapped axis of each positional argument, or None to share it; keyword
+    arguments are shared. ``out_dims`` says where that axis goes in each result. An int covers a
+    whole container. ``randomness`` is "different" for a draw in each lane, "same" for one draw that
+    all share, or "error". ``chunk_size`` bounds how many lanes run at once.
+    """
+    if not callable(func):
+        raise TypeError(f"vmap needs a function to map, not {describe(func)}")
+    if randomness not in ("different", "same", "error"):
+        raise RuntimeError(f"randomness must be 'different', 'same' or 'error', not {randomness!r}")
+    if chunk_size is not None and (not isinstance(chunk_size, int) or chunk_size < 1):
+        raise ValueError(f"chunk_size must be None or an int of at least 1, not {chunk_size!r}")
+
+    @functools.wraps(func, updated=())
+    def mapped(*args: Any, **kwargs: Any) -> Any:
+        refuse_jit_trace()
+        check_out_dims(out_dims)
+        inputs = Inputs(args, in_dims)
+        prepared = current_scope().interpreter.prepare(func)
+        size, step = inputs.size, chunk_size or inputs.size or 1
+        chunks = [range(start, min(start + step, size)) for start in range(0, size, step)]
+        call = Regrouping(lambda own: prepared(*own, **kwargs), inputs, out_dims, randomness)
+        return joined(call.run(chunks))
+
+    return mapped
