@@ -52,8 +52,9 @@ def device_of(node: Node) -> torch.device:
 class Cut:
     """``steps`` are kernels and the nodes that run on the host, in order."""
 
-    def __init__(self, survey: Survey, active: Collection[Node]) -> None:
+    def __init__(self, survey: Survey, active: Collection[Node], numbers: Collection[Node]) -> None:
         self.survey, self.region = survey, survey.region
+        self.active, self.numbers = active, numbers
         top = set(self.region.nodes)
         self.obstacles = {node: why for node, why in find_obstacles(survey).items() if node in top}
         self.on_host = set(self.obstacles)
@@ -65,15 +66,19 @@ class Cut:
             self._weigh(node)
         edges = [*self.region.results, *(x for n in self.obstacles for x in survey.inputs[n])]
         self._most_lanes = max(map(survey.lanes, (*self.stored, *edges)), default=1)
-        self.layouts: dict[Node, tuple[Dim, ...]] = {}
+        self._layouts: dict[Node, tuple[Dim, ...]] = {}
         for node in edges:
             self._store(node)
-        self.parts = {n: parts for n in self.region.nodes if (parts := self._split(n, active))}
+        self.parts = {n: parts for n in self.region.nodes if (parts := self._split(n))}
         self.stored.update(self.parts)
         self._store_what_lanes_repeat()
         self.steps = self._schedule()
         if self._store_what_kernels_repeat():
             self.steps = self._schedule()
+
+    def layout(self, node: Node) -> tuple[Dim, ...]:
+        """The dims that the leading axes of a stored node stand for."""
+        return self._layouts.get(node, dims_of(node))
 
     def _weigh(self, node: Node) -> None:
         if node.op in ("bind", "order", "move", "detach") and self._in_memory.issuperset(node.args):
@@ -105,7 +110,7 @@ class Cut:
             for arg in node.args:
                 self._store(arg)
         elif layout:
-            self.layouts[node] = layout
+            self._layouts[node] = layout
 
     def _is_table(self, node: Node) -> bool:
         """Whether it is larger than anything that must be in memory anyway."""
@@ -117,13 +122,13 @@ class Cut:
         is_shared = not self.survey.long_dims(node) and not self.survey.rolled[node]
         return self._cost[node] >= (_LOOPING if is_shared else _COSTLY)
 
-    def _split(self, node: Node, active: Collection[Node]) -> tuple[int, ...]:
+    def _split(self, node: Node) -> tuple[int, ...]:
         """Into how many parts to cut each loop of a reduction; nothing if it stays whole."""
         survey, device = self.survey, device_of(node).type
         loops = survey.loops(node)
         if not loops or node in self.stored & self.on_host or self._is_table(node):
             return ()
-        if node.op == "prod" and node in active:
+        if node.op == "prod" and node in self.active:
             return ()
         (x,) = node.args
         sizes = [axis_size(x, axis) for axis in loops]

@@ -73,8 +73,7 @@ def _look_up(
 
 def _held_dims(low: Lowering, node: Node) -> list[Dim]:
     """The node's short dims, in one order for all the nodes that stand for the same state."""
-    held = set(low.survey.short_dims(node))
-    return [dim for dim in low.survey.short if dim in held]
+    return sorted(low.survey.short_dims(node), key=low.survey.short.__getitem__)
 
 
 def _registers(low: Lowering, owner: Node, lanes: At) -> Task[dict[Register, Scalar]]:

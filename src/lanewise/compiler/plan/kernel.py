@@ -31,33 +31,33 @@ class Lowered:
     scalars: list[tuple[ScalarSource, torch.dtype]]
 
 
-def lower(cut: Cut, group: Group, numbers: Collection[Node]) -> Lowered:
-    return _Kernel(cut, group, numbers).lowered()
+def lower(cut: Cut, group: Group) -> Lowered:
+    return _Kernel(cut, group).lowered()
 
 
 class _Kernel:
-    def __init__(self, cut: Cut, group: Group, numbers: Collection[Node]) -> None:
+    def __init__(self, cut: Cut, group: Group) -> None:
         self.cut, self.group, self.survey = cut, group, cut.survey
         computed: list[Node] = []
         pending = list(group.nodes)
         for node in pending:
             computed.append(node)
             pending += [n for region in node.regions for n in (*region.params, *region.nodes)]
-        self.low = Lowering(cut.survey, computed, numbers, cut.layouts, _rule_for)
+        self.low = Lowering(cut.survey, computed, cut.numbers, cut.layout, _rule_for)
         self.builder = self.low.builder
         self.grid: list[Size] = []
         self.outputs: list[tuple[Node, tuple[Size, ...], torch.dtype]] = []
         self.buffers: dict[Node, list[int]] = {}
         for node in group.roots:
             if node in cut.stored:
-                shape = (*cut.layouts.get(node, dims_of(node)), *shape_of(node), *group.parts)
+                shape = (*cut.layout(node), *shape_of(node), *group.parts)
                 dtypes = reductions.state_types(node) if group.parts else [dtype_of(node)]
                 self.outputs += [(node, shape, dtype) for dtype in dtypes]
                 self.buffers[node] = [self.low.add_buffer(dtype, len(shape)) for dtype in dtypes]
 
     def lowered(self) -> Lowered:
         first = next(iter(self.buffers), self.group.roots[0])
-        dims = self.cut.layouts.get(first, self.survey.long_dims(first))
+        dims = self.cut.layout(first) if first.type else self.survey.long_dims(first)
         at = {dim: self._axis(dim) for dim in dims if dim not in self.survey.short}
         self.builder.run(self._reduce(at) if self.group.parts else self._map(at))
         grid = tuple(self.grid) or (1,)

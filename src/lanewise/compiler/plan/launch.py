@@ -40,20 +40,18 @@ def _sizes(sizes: Sequence[Size], live: Live) -> list[int]:
 class Launch(Step):
     kind = "kernel"
 
-    def __init__(
-        self, cut: Cut, group: Group, numbers: Collection[Node], active: Collection[Node]
-    ) -> None:
+    def __init__(self, cut: Cut, group: Group) -> None:
         self.nodes, self.reads = group.nodes, group.reads
         self.results = [node for node in group.roots if node in cut.stored]
-        self.has_gradient = [node in active for node in self.results]
-        self._cut, self._group, self._numbers = cut, group, numbers
+        self.has_gradient = [node in cut.active for node in self.results]
+        self._cut, self._group = cut, group
         self._device, self._is_split = group.device, bool(group.parts)
         self._is_differentiable = any(self.has_gradient)
         self._backwards: dict[tuple, tuple[Program, Kernel, dict[int, tuple[int, ...]]]] = {}
 
     @cached_property
     def _lowered(self) -> Lowered:
-        return lower(self._cut, self._group, self._numbers)
+        return lower(self._cut, self._group)
 
     @cached_property
     def _kernel(self) -> Kernel:
@@ -82,7 +80,7 @@ class Launch(Step):
             inputs = [tensor.to(self._device) for tensor in inputs]
         scalars = [_scalar(source, dtype, values, live) for source, dtype in lowered.scalars]
         if self._is_differentiable:
-            others = {node: values[node] for node in self.reads if node not in set(lowered.inputs)}
+            others = {node: values[node] for node in self.reads if node not in lowered.inputs}
             results = _Differentiable.apply((self, scalars, live, others), *inputs)
         else:
             results = self.forward(inputs, scalars, live)
@@ -199,7 +197,7 @@ def _scalar(source: Any, dtype: torch.dtype, values: Values, live: Live) -> int 
         return live.get(source, source).size
     if source is SEED and SEED not in values:
         values[SEED] = torch.empty((), dtype=torch.int64, device="cpu").random_()
-    return float(values[source]) if dtype == torch.float64 else int(values[source])
+    return float(values[source]) if dtype.is_floating_point else int(values[source])
 
 
 class _Differentiable(torch.autograd.Function):

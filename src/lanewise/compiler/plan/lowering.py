@@ -28,7 +28,7 @@ class Lowering:
         survey: Survey,
         computed: Sequence[Node],
         numbers: Collection[Node],
-        layouts: Mapping[Node, tuple[Dim, ...]],
+        layout: Callable[[Node], tuple[Dim, ...]],
         rule_for: Callable[[Node], Rule],
     ) -> None:
         self.survey = survey
@@ -38,7 +38,7 @@ class Lowering:
         self.inputs: dict[Node, int] = {}
         self.buffers: list[Buffer] = []
         self.scalars: list[tuple[ScalarSource, torch.dtype]] = []
-        self._numbers, self._layouts, self._rule_for = numbers, layouts, rule_for
+        self._numbers, self._layout, self._rule_for = numbers, layout, rule_for
 
     def element(self, node: Node, at: At, index: Sequence[Index] = ()) -> Task[Scalar]:
         at = {dim: at[dim] for dim in dims_of(node)}
@@ -76,7 +76,7 @@ class Lowering:
         return len(self.buffers) - 1
 
     def address(self, node: Node, at: At, index: Sequence[Index]) -> list[Scalar]:
-        dims = self._layouts.get(node, dims_of(node))
+        dims = self._layout(node)
         return [self.builder.integer(i) for i in (*(at[dim] for dim in dims), *index)]
 
     def _read(self, node: Node, at: At, index: Sequence[Index]) -> Task[Scalar]:

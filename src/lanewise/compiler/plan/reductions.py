@@ -28,7 +28,8 @@ Point = tuple[int, ...]
 def loop_nest(survey: Survey, node: Node) -> Hashable:
     """Reductions with equal nests run the same loops in the same lanes."""
     (x,) = node.args
-    loops = tuple(shape_of(x)[a] if isinstance(a, int) else a for a in survey.loops(node))
+    # Nests are compared with ==, which on bare dims is elementwise.
+    loops = tuple(shape_of(x)[a] if isinstance(a, int) else frozenset([a]) for a in survey.loops(node))
     sizes = tuple(shape_of(x)[axis] for axis in lane_axes(survey, node))
     return survey.home[node], survey.loop_depth[node], frozenset(survey.long_dims(node)), sizes, loops
 

@@ -1,8 +1,12 @@
 """What every step of a plan has in common."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import torch
+
+from lanewise.compiler.plan.nodes import type_of
+from lanewise.core.batched import Batched
 from lanewise.core.dim import Dim
 from lanewise.core.errors import Source
 from lanewise.graph.ir import Node
@@ -15,6 +19,27 @@ Values = dict[Any, Any]
 Live = Mapping[Dim, Dim]
 
 
+class Signature(NamedTuple):
+    """What a plan is made for, besides its region. Params and results go by position."""
+
+    differentiated: Collection[int]  # params that require gradients
+    with_cotangents: Collection[int]  # results that gradients may come back through
+    numbers: Collection[int]  # params that are passed as Python numbers
+    layouts: Sequence[tuple[Dim, ...]]  # the leading axes of each result
+    varying: Collection[Dim] = ()  # dims whose sizes change from run to run
+
+
+def actual(dims: tuple[Dim, ...], live: Live) -> tuple[Dim, ...]:
+    return tuple([live.get(dim, dim) for dim in dims]) if live else dims
+
+
+def fetch(values: Values, node: Node, layout: tuple[Dim, ...], live: Live) -> Batched:
+    data = values[node]
+    if not isinstance(data, torch.Tensor):
+        data = torch.full((), data, dtype=type_of(node).dtype, device=type_of(node).device)
+    return Batched(data, actual(layout, live))
+
+
 class LaneFailed(Exception):
     """A lane raised, divided an integer by zero or indexed out of range."""
 
@@ -23,8 +48,8 @@ class Step:
     """One thing that a plan does.
 
     ``kind`` is "kernel"; "library", a torch call by design; "fallback", a torch call for want of
-    a kernel; or "compacted", a branch or loop that runs ``steps`` on only its live lanes. All but
-    kernels have a ``reason``.
+    a kernel; "view", which costs next to nothing; or "compacted", a branch or loop that runs
+    ``steps`` on only its live lanes. All but kernels and views have a ``reason``.
     """
 
     kind: str

@@ -37,7 +37,7 @@ class Survey:
     """
 
     def __init__(self, region: Region, varying: Collection[Dim]) -> None:
-        self.region = region
+        self.region, self.varying = region, varying
         self.nodes: list[Node] = []  # each after its operands and the nodes of its regions
         self.home: dict[Node, Region] = {}
         self.inputs: dict[Node, tuple[Node, ...]] = {}  # operands and captures
@@ -97,14 +97,15 @@ class Survey:
                 self.checks.add(node)
             used.update(self.inputs[node])
 
-    def _short_dims(self, varying: Collection[Dim]) -> set[Dim]:
-        short: set[Dim] = set()
+    def _short_dims(self, varying: Collection[Dim]) -> dict[Dim, int]:
+        """Each with its rank in an order that is the same in every process."""
+        found: list[Dim] = []
         for node in self.nodes:
             if node.op in REDUCING:
-                short.update(axis for axis in node.params["over"] if not isinstance(axis, int))
+                found += [axis for axis in node.params["over"] if not isinstance(axis, int)]
             elif node.op == "order" and self.home[node] is not self.region:
-                short.update(node.params["dims"])
-        short = {dim for dim in short.difference(varying) if 0 < dim.size <= SHORT}
+                found += node.params["dims"]
+        short = {dim for dim in set(found).difference(varying) if 0 < dim.size <= SHORT}
         for node in self.nodes:
             if node.op in CONTROL:
                 short.difference_update(dims_of(test_of(node)))
@@ -114,7 +115,7 @@ class Survey:
                 elements = elements if elements <= REGISTERS else 1
                 while held and elements * prod(dim.size for dim in held) > REGISTERS:
                     short.remove(held.pop())
-        return short
+        return {dim: rank for rank, dim in enumerate(found) if dim in short}
 
     def _choose_axes(self) -> None:
         for node in self.nodes:

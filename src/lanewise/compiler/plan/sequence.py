@@ -1,0 +1,103 @@
+"""The steps of a region, in order."""
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from lanewise.compiler.plan.compacted import Branch, Loop
+from lanewise.compiler.plan.cut import Cut, Group
+from lanewise.compiler.plan.gradients import active_nodes
+from lanewise.compiler.plan.host import host_step
+from lanewise.compiler.plan.launch import Launch
+from lanewise.compiler.plan.nodes import CONTROL, dims_of
+from lanewise.compiler.plan.prepare import prepare, share_ties
+from lanewise.compiler.plan.steps import Live, Signature, Step, Values, actual, fetch
+from lanewise.compiler.plan.survey import Survey
+from lanewise.core.batched import same_dims
+from lanewise.graph.ir import Node, Region
+
+
+def plan(
+    region: Region, *, differentiated: Collection[int] = (), numbers: Collection[int] = ()
+) -> "Plan":
+    """``differentiated`` and ``numbers`` are positions of params: those that require gradients,
+    and those that are passed as Python numbers."""
+    layouts = [dims_of(node) for node in region.results]
+    return Plan(region, Signature(differentiated, range(len(layouts)), numbers, layouts))
+
+
+class Plan:
+    """Takes and gives plain tensors, each with an axis for every dim of its node and then its shape.
+
+    It writes to none of its inputs. Where a live lane would raise, it raises ``LaneFailed``.
+    """
+
+    def __init__(self, region: Region, signature: Signature) -> None:
+        cut = _cut(prepare(region), signature)
+        self._params, results = cut.region.params, cut.region.results
+        self.steps: list[Step] = [_step(cut, item) for item in cut.steps]
+        last_use = {node: step for step in self.steps for node in step.reads}
+        done: dict[Step, list[Node]] = {step: [] for step in self.steps}
+        for node in last_use.keys() - results:
+            done[last_use[node]].append(node)
+        self._schedule = list(done.items())
+        self._results = [
+            (node, cut.layout(node), wanted, node not in cut.numbers and same_dims(cut.layout(node), wanted))
+            for node, wanted in zip(results, signature.layouts, strict=True)
+        ]
+        # For each param, whether anything reads it; for each result, whether it has its own memory.
+        self.reads = [node in last_use or node in results for node in self._params]
+        self.is_fresh = [ready and node not in cut.on_host and node.op != "param" for node, *_, ready in self._results]
+
+    @property
+    def fallbacks(self) -> list[Step]:
+        """The torch calls that stand in for a kernel, in nested steps too."""
+        return [step for step in _nested(self.steps) if step.kind == "fallback"]
+
+    def __call__(self, *inputs: Any) -> list[torch.Tensor]:
+        return self.run(inputs, {})
+
+    def run(self, inputs: Sequence[Any], live: Live) -> list[torch.Tensor]:
+        values: Values = dict(zip(self._params, inputs, strict=True))
+        for step, done in self._schedule:
+            step(values, live)
+            for node in done:
+                del values[node]
+        return [
+            values[node] if ready else fetch(values, node, layout, live).expanded(actual(wanted, live))
+            for node, layout, wanted, ready in self._results
+        ]
+
+
+def _cut(region: Region, signature: Signature) -> Cut:
+    def attempt(region: Region) -> Cut:
+        inputs = [region.params[position] for position in signature.differentiated]
+        outputs = [region.results[position] for position in signature.with_cotangents]
+        numbers = {region.params[position] for position in signature.numbers}
+        survey = Survey(region, signature.varying)
+        return Cut(survey, active_nodes(region, inputs, outputs), numbers)
+
+    cut = attempt(region)
+    fused = [node for node in region.nodes if node not in cut.on_host]
+    fused += [inner for node in fused for part in node.regions for inner in part.walk()]
+    extremes = [
+        node
+        for node in fused
+        if node.op in ("amax", "amin") and node in cut.active and cut.survey.loops(node)
+    ]
+    return attempt(share_ties(region, extremes)) if extremes else cut
+
+
+def _step(cut: Cut, item: Group | Node) -> Step:
+    if isinstance(item, Group):
+        return Launch(cut, item)
+    if item.op in CONTROL:
+        return (Loop if item.op == "while" else Branch)(cut, item, Plan)
+    return host_step(cut, item)
+
+
+def _nested(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        yield from _nested(step.steps)
