@@ -1,0 +1,135 @@
+"""A graph as text."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from lanewise.core.dim import Dim
+from lanewise.graph.calls import Call, Operand
+from lanewise.graph.ir import Node, Region, Type
+
+_LONGEST_VALUE = 60
+_COMMENT_COLUMN = 64
+_SHORTER = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("complex", "c"))
+
+
+def format_region(region: Region, *, sources: bool = True) -> str:
+    """One line for each node. ``sources`` adds the user's line wherever it changes."""
+    return "\n".join(_Printer(sources).region(region, "graph", "return", 0))
+
+
+class _Printer:
+    def __init__(self, sources: bool) -> None:
+        self._sources = sources
+        self._names: dict[Node, str] = {}
+        self._dims: dict[Dim, str] = {}
+        self._count = 0
+        self._line: Any = None
+
+    def region(self, region: Region, title: str, ending: str, depth: int) -> Iterator[str]:
+        indent = "  " * depth
+        params = ", ".join(self._defined(node) for node in region.params)
+        yield f"{indent}{title}({params}):" if params or not depth else f"{indent}{title}:"
+        results: dict[Node, list[Node]] = {}
+        for node in region.nodes:
+            if node.op == "result":
+                results.setdefault(node.args[0], []).append(node)
+        for node in region.nodes:
+            if node.op == "constant" and not (node.type and node.type.shape):
+                self._names[node] = repr(node.params["value"])
+            elif node.op != "result":
+                yield from self._node(node, results.get(node, []), depth + 1)
+        yield f"{indent}  {ending} {self._list(region.results)}".rstrip()
+
+    def _node(self, node: Node, results: list[Node], depth: int) -> Iterator[str]:
+        targets = [self._defined(node)] if node.type else []
+        by_position = {result.params["position"]: result for result in results}
+        for position in range(max(by_position, default=-1) + 1):
+            targets.append(self._defined(by_position[position]) if position in by_position else "_")
+        for result in results:
+            self._names[result] = self._names[by_position[result.params["position"]]]
+        text = "  " * depth + (f"{', '.join(targets)} = " if targets else "") + self._action(node)
+        if self._sources and node.source and node.source != self._line:
+            self._line = node.source
+            place = f"{os.path.basename(node.source.filename)}:{node.source.line}"
+            text = f"{text:<{_COMMENT_COLUMN}}  # {place}"
+        yield text
+        for title, region in zip(_titles(node), node.regions, strict=True):
+            yield from self.region(region, title, "yield", depth + 1)
+
+    def _action(self, node: Node) -> str:
+        operands = [self._name(arg) for arg in node.args]
+        call = node.params.get("call")
+        if isinstance(call, Call):
+            return f"{'call ' if node.op == 'call' else ''}{self._call(call, operands)}"
+        if node.op == "update":
+            target = operands[0]
+            for view in node.params["views"]:
+                target = self._call(view, [target]) if isinstance(view, Call) else f"view({target})"
+            return f"update({target}, {operands[1]})"
+        if call is not None:
+            return f"{node.op} {node.params.get('name', '')}({', '.join(operands)})"
+        settings = [f"{key}={self._value(value, [])}" for key, value in node.params.items()]
+        return f"{node.op}({', '.join([*operands, *settings])})"
+
+    def _call(self, call: Call, operands: list[str]) -> str:
+        args = [self._value(arg, operands) for arg in call.args]
+        if call.name == "__getitem__":
+            bare = args[1][1:-1].rstrip(",") if isinstance(call.args[1], tuple) else args[1]
+            return f"{args[0]}[{bare or '()'}]"
+        args += [f"{key}={self._value(value, operands)}" for key, value in call.kwargs.items()]
+        return f"{call.name}({', '.join(args)})"
+
+    def _value(self, value: Any, operands: list[str]) -> str:
+        if isinstance(value, Operand):
+            return operands[value.position]
+        if isinstance(value, Dim):
+            return self._dim(value)
+        if isinstance(value, slice):
+            bounds = (value.start, value.stop, value.step)
+            parts = ["" if bound is None else self._value(bound, operands) for bound in bounds]
+            return ":".join(parts if parts[2] else parts[:2])
+        if isinstance(value, tuple | list):
+            items = ", ".join(self._value(item, operands) for item in value)
+            text = f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        else:
+            text = "..." if value is Ellipsis else repr(value)
+        is_long = len(text) > _LONGEST_VALUE and "%" not in text
+        return text[: _LONGEST_VALUE - 3] + "..." if is_long else text
+
+    def _dim(self, dim: Dim) -> str:
+        if dim not in self._dims:
+            name = dim.name
+            while name in self._dims.values():
+                name += "'"
+            self._dims[dim] = name
+        return self._dims[dim]
+
+    def _type(self, kind: Type) -> str:
+        dtype = str(kind.dtype).removeprefix("torch.")
+        for long, short in _SHORTER:
+            dtype = dtype.replace(long, short)
+        dims = f"<{', '.join(map(self._dim, kind.dims))}>" if kind.dims else ""
+        shape = f"[{', '.join(map(str, kind.shape))}]" if kind.shape else ""
+        return f"{dtype}{dims}{shape}{'' if kind.device.type == 'cpu' else f'@{kind.device}'}"
+
+    def _defined(self, node: Node) -> str:
+        assert node.type is not None
+        self._names[node] = f"%{self._count}"
+        self._count += 1
+        return f"{self._names[node]}: {self._type(node.type)}"
+
+    def _name(self, node: Node) -> str:
+        return self._names.get(node, "%?")
+
+    def _list(self, nodes: Sequence[Node]) -> str:
+        return ", ".join(map(self._name, nodes))
+
+
+def _titles(node: Node) -> Sequence[str]:
+    if node.op == "while":
+        return "test", "body"
+    index = node.args[0].type if node.regions else None
+    if index and not index.dtype.is_signed:
+        return "if false", "if true"
+    return [f"case {k}" for k in range(len(node.regions))]

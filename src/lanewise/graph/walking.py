@@ -1,0 +1,60 @@
+"""What nodes depend on, and how to copy a region with changes."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from lanewise.graph.ir import Node, Region
+
+
+def captures(*regions: Region) -> tuple[Node, ...]:
+    """The nodes that these regions take from the regions around them."""
+    defined: set[Node] = set()
+    used: dict[Node, None] = {}
+    pending = list(regions)
+    for region in pending:
+        defined.update(region.params, region.nodes)
+        for node in region.nodes:
+            used.update(dict.fromkeys(node.args))
+            pending.extend(node.regions)
+        used.update(dict.fromkeys(region.results))
+    return tuple(node for node in used if node not in defined)
+
+
+def inputs_of(node: Node) -> tuple[Node, ...]:
+    """Its operands, and what its regions capture."""
+    return (*node.args, *captures(*node.regions)) if node.regions else node.args
+
+
+def ancestry(nodes: Iterable[Node]) -> list[Node]:
+    """These nodes and all that they depend on, each after its inputs."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    pending = [(node, False) for node in reversed(list(nodes))]
+    while pending:
+        node, finished = pending.pop()
+        if finished:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            pending += [(source, False) for source in reversed(inputs_of(node))]
+    return ordered
+
+
+def mapped(region: Region, change: Callable[[Node], Node], new: dict[Node, Node]) -> Region:
+    """A copy with ``change(node)`` for each param and node, whose inputs are already replaced.
+
+    ``change`` drops a node by returning one of its operands. ``new`` gains every replacement.
+    """
+    for old in region.params:
+        new[old] = change(old)
+    nodes = []
+    for old in region.nodes:
+        args = tuple(new.get(arg, arg) for arg in old.args)
+        regions = tuple(mapped(inner, change, new) for inner in old.regions)
+        node = replace(old, args=args, regions=regions) if regions or args != old.args else old
+        new[old] = change(node)
+        if new[old] not in args:
+            nodes.append(new[old])
+    params, results = ([new.get(n, n) for n in part] for part in (region.params, region.results))
+    return Region(tuple(params), tuple(nodes), tuple(results))
