@@ -26,3 +26,11 @@ def in_backward() -> bool:
 def functorch_level() -> int:
     """How many ``torch.func`` transforms are running."""
     return torch._C._functorch.maybe_current_level() or 0
+
+
+def is_wrapped(tensor: torch.Tensor) -> bool:
+    """Whether one of torch's vmaps or ``torch.func`` transforms hides the tensor's memory."""
+    functorch = torch._C._functorch
+    return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
+        tensor
+    )

@@ -8,14 +8,7 @@ from math import prod
 import torch
 
 from lanewise.compiler.plan import pointwise
-from lanewise.compiler.plan.nodes import (
-    CONTROL,
-    REDUCING,
-    axis_size,
-    dims_of,
-    shape_of,
-    test_of,
-)
+from lanewise.compiler.plan.nodes import CONTROL, REDUCING, axis_size, dims_of, shape_of, test_of
 from lanewise.compiler.plan.obstacles import find_obstacles
 from lanewise.compiler.plan.reductions import lane_axes, loop_nest
 from lanewise.compiler.plan.survey import Survey
@@ -213,7 +206,8 @@ class Cut:
             alongside[node] = after[node] if self.survey.loops(node) else max(firsts, default=0)
             is_check = node in self.survey.checks
             if node in self.on_host:
-                steps.append(node)
+                if node.op != "result":  # which its owner gives
+                    steps.append(node)
                 after[node] = alongside[node] = len(steps)
                 last_check = len(steps) if is_check else last_check
             elif node in self.stored or is_check:

@@ -14,6 +14,7 @@ from lanewise.compiler.plan.lowering import At, Lowering, Rule
 from lanewise.compiler.plan.nodes import dims_of, dtype_of, shape_of
 from lanewise.compiler.plan.pointwise import convert
 from lanewise.compiler.plan.scopes import Index, Task, points, ready
+from lanewise.graph.build import broadcast
 from lanewise.graph.ir import Node
 
 # 2**64 over the golden ratio, as an int64. Its multiples lie far apart, so that a few counters
@@ -113,10 +114,7 @@ def _take(low: Lowering, node: Node, at: At, index: Sequence[Index]) -> Task[Sca
 
 
 def index_shape(indices: Sequence[Node]) -> tuple[int, ...]:
-    shapes = [shape_of(node) for node in indices]
-    rank = max(map(len, shapes), default=0)
-    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
-    return tuple(max(sizes) if all(sizes) else 0 for sizes in zip(*padded, strict=True))
+    return broadcast(map(shape_of, indices))
 
 
 def _put(low: Lowering, node: Node, at: At, index: Sequence[Index]) -> Task[Scalar]:

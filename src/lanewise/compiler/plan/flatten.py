@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from lanewise.compiler.plan.nodes import dims_of, rebuild, shape_of, test_of, type_of, union
+from lanewise.compiler.plan.nodes import dims_of, rebuild, shape_of, test_of
 from lanewise.core.dim import Dim
+from lanewise.graph.build import type_of, union
 from lanewise.graph.ir import Node, Region, Type
 
 
@@ -32,7 +33,9 @@ class Flattener:
             new.update((param, self._param(param)) for param in part.params)
         taken: dict[Node, Node] = {}
         constants = []
-        used = (x for n in region.walk() for x in (*n.args, *(r for p in n.regions for r in p.results)))
+        used = (
+            x for n in region.walk() for x in (*n.args, *(r for p in n.regions for r in p.results))
+        )
         for node in dict.fromkeys((*used, *region.results)):
             if node in own or node in new:
                 continue
@@ -91,7 +94,9 @@ class Flattener:
             name="permute",
         )
         dims = union([[self.flat], dims_of(x)])
-        taken = add("take", [moved, *positions], replace(kind, dims=dims, shape=shape[len(first) :]))
+        taken = add(
+            "take", [moved, *positions], replace(kind, dims=dims, shape=shape[len(first) :])
+        )
         left = [(rest.index(axis), dim) for axis, dim in pairs if dim not in self.hidden]
         if not left:
             return taken
@@ -126,5 +131,7 @@ def _with_dims(node: Node, kind: Type, hidden: Sequence[Dim], nodes: list[Node])
     spread = replace(type_of(node), shape=(*sizes, *kind.shape))
     nodes.append(Node("order", (node,), spread, {"dims": missing}))
     kind = replace(kind, dims=(*dims_of(node), *missing))
-    nodes.append(Node("bind", (nodes[-1],), kind, {"axes": tuple(range(len(sizes))), "dims": missing}))
+    nodes.append(
+        Node("bind", (nodes[-1],), kind, {"axes": tuple(range(len(sizes))), "dims": missing})
+    )
     return nodes[-1]

@@ -84,7 +84,9 @@ def _registers(low: Lowering, owner: Node, lanes: At) -> Task[dict[Register, Sca
         if owner.op == "while":
             values = dict(enumerate(owner.regions[1].params))
         else:
-            values = {n.params["position"]: n for n in survey.results(owner) if not survey.rolled[n]}
+            values = {
+                n.params["position"]: n for n in survey.results(owner) if not survey.rolled[n]
+            }
         registers: list[Register] = []
         for position, node in values.items():
             if all(dim in lanes for dim in survey.long_dims(node)):
@@ -94,7 +96,9 @@ def _registers(low: Lowering, owner: Node, lanes: At) -> Task[dict[Register, Sca
                     for held in points(dim.size for dim in dims)
                     for index in points(shape_of(node))
                 ]
-        found = yield from (_while if owner.op == "while" else _switch)(low, owner, lanes, registers)
+        found = yield from (_while if owner.op == "while" else _switch)(
+            low, owner, lanes, registers
+        )
         return dict(zip(registers, found, strict=True))
 
     place = [lanes.get(dim, -1) for dim in survey.long_dims(owner)]

@@ -1,6 +1,6 @@
 """Lowers a group of nodes to one lane program."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +10,10 @@ from lanewise.compiler.lane.simplify import simplify
 from lanewise.compiler.plan import elements, flow, reductions
 from lanewise.compiler.plan.cut import Cut, Group
 from lanewise.compiler.plan.lowering import Lowering, Rule, ScalarSource
-from lanewise.compiler.plan.nodes import Axis, axis_size, dims_of, dtype_of, kept_axes, shape_of
+from lanewise.compiler.plan.nodes import axis_size, dims_of, dtype_of, kept_axes, shape_of
 from lanewise.compiler.plan.scopes import Index, Position, Task, points
 from lanewise.core.dim import Dim
+from lanewise.graph.build import Axis
 from lanewise.graph.ir import Node
 
 Size = Dim | int
@@ -85,7 +86,9 @@ class _Kernel:
             for point in points(axis_size(node, axis) for axis in unrolled):
                 here, index = _apart(node, {**fixed, **dict(zip(unrolled, point, strict=True))})
                 value = yield from low.element(node, here, index)
-                stores += [(b, low.address(node, here, index), value) for b in self.buffers.get(node, ())]
+                stores += [
+                    (b, low.address(node, here, index), value) for b in self.buffers.get(node, ())
+                ]
         for store in stores:
             self.builder.store(*store)
 

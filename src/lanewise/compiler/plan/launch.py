@@ -1,6 +1,6 @@
 """Runs a fused kernel, and its gradient as another."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,13 @@ from lanewise.compiler.lane.analysis import filled_buffers
 from lanewise.compiler.lane.program import Kernel, Program
 from lanewise.compiler.lane.simplify import simplify
 from lanewise.compiler.plan.cut import Cut, Group
-from lanewise.compiler.plan.host import evaluate_with, is_transformed
 from lanewise.compiler.plan.kernel import Lowered, Size, lower
-from lanewise.compiler.plan.nodes import dims_of, reduced_size
+from lanewise.compiler.plan.nodes import reduced_size
 from lanewise.compiler.plan.reductions import combine
-from lanewise.compiler.plan.steps import LaneFailed, Live, Step, Values
-from lanewise.core.batched import Batched
+from lanewise.compiler.plan.steps import LaneFailed, Live, Step, Values, actual, fetch
 from lanewise.core.dim import Dim
+from lanewise.core.torch_private import is_wrapped
+from lanewise.graph.evaluate import run_region
 from lanewise.graph.ir import Node, Region
 
 # The key under which a run keeps the seed of its random draws.
@@ -167,18 +167,16 @@ class Launch(Step):
                 "a compiled function that draws random numbers has only plain first derivatives; "
                 "draw the numbers outside and pass them in, or call the function uncompiled"
             )
-        layouts, keep = self._cut.layouts, torch.is_grad_enabled()
-
-        def dims(node: Node) -> tuple[Dim, ...]:
-            return tuple(live.get(dim, dim) for dim in layouts.get(node, dims_of(node)))
-
+        layout, keep = self._cut.layout, torch.is_grad_enabled()
         with torch.enable_grad():
             # One input may have been computed from another, and each gets only its own share.
             inputs = [tensor.view_as(tensor) for tensor in inputs]
             values = {**others, **dict(zip(self._lowered.inputs, inputs, strict=True))}
-            results = evaluate_with(region, [(values[n], dims(n)) for n in self.reads], live)
-            pairs: list[tuple[Batched, Node]] = list(zip(results, cotangents, strict=True))
-            outputs = {n: value.expanded(dims(n)) for value, n in pairs if value.requires_grad}
+            args = [fetch(values, node, layout(node), live) for node in self.reads]
+            results = zip(cotangents, run_region(region, args, dims=live), strict=True)
+            outputs = {
+                n: x.expanded(actual(layout(n), live)) for n, x in results if x.requires_grad
+            }
         if not outputs:
             return [None] * len(wanted)
         return torch.autograd.grad(
@@ -222,7 +220,7 @@ class _Differentiable(torch.autograd.Function):
         }
         wanted = [position for position, need in enumerate(ctx.needs_input_grad[1:]) if need]
         found: Sequence[torch.Tensor | None] = ()
-        if cotangents and (torch.is_grad_enabled() or is_transformed(cotangents.values())):
+        if cotangents and (torch.is_grad_enabled() or any(map(is_wrapped, cotangents.values()))):
             found = launch.eager_backward(inputs, others, live, cotangents, wanted)
         elif cotangents:
             found = launch.backward(inputs, scalars, live, cotangents, wanted)

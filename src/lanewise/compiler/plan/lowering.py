@@ -7,10 +7,11 @@ import torch
 
 from lanewise.compiler.lane.builder import Scalar
 from lanewise.compiler.lane.program import Buffer
-from lanewise.compiler.plan.nodes import Axis, dims_of, dtype_of, shape_of
+from lanewise.compiler.plan.nodes import dims_of, dtype_of, shape_of
 from lanewise.compiler.plan.scopes import Demand, Index, Scope, ScopedBuilder, Task, innermost
 from lanewise.compiler.plan.survey import Survey
 from lanewise.core.dim import Dim
+from lanewise.graph.build import Axis
 from lanewise.graph.ir import Node
 
 At = Mapping[Dim, Index]  # a position along each dim
@@ -67,7 +68,9 @@ class Lowering:
 
     def size(self, node: Node, axis: Axis) -> Scalar:
         if not isinstance(axis, int):
-            return self.builder.integer(axis.size) if axis in self.survey.short else self.scalar(axis)
+            return (
+                self.builder.integer(axis.size) if axis in self.survey.short else self.scalar(axis)
+            )
         size = shape_of(node)[axis]
         return self.scalar(size) if axis in self.survey.rolled[node] else self.builder.integer(size)
 

@@ -1,27 +1,20 @@
 """Small questions about graph nodes, and the one way to rebuild a region."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 from math import prod
 
 import torch
 
 from lanewise.core.dim import Dim
-from lanewise.graph.ir import REDUCTIONS, Node, Region, Type
+from lanewise.graph.build import Axis, type_of
+from lanewise.graph.ir import REDUCTIONS, Node, Region
 
 # The most elements that a lane keeps in registers for one value.
 REGISTERS = 64
 
 CONTROL = frozenset({"switch", "while"})
 REDUCING = REDUCTIONS | {"norm"}
-
-# A dim, or the number of a positional axis. Dims overload ==, so they are only looked up by hash.
-Axis = Dim | int
-
-
-def type_of(node: Node) -> Type:
-    assert node.type is not None, f"{node.op} has no single result"
-    return node.type
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
@@ -57,24 +50,6 @@ def kept_axes(node: Node) -> list[int]:
 def test_of(node: Node) -> Node:
     """What decides the path of each lane through a ``switch`` or ``while``."""
     return node.args[0] if node.op == "switch" else node.regions[0].results[0]
-
-
-def union(groups: Iterable[Iterable[Dim]]) -> tuple[Dim, ...]:
-    return tuple(dict.fromkeys(dim for group in groups for dim in group))
-
-
-def captures(*regions: Region) -> tuple[Node, ...]:
-    """The nodes that these regions take from the regions around them."""
-    defined: set[Node] = set()
-    used: dict[Node, None] = {}
-    pending = list(regions)
-    for region in pending:
-        defined.update(region.params, region.nodes)
-        for node in region.nodes:
-            used.update(dict.fromkeys(node.args))
-            pending.extend(node.regions)
-        used.update(dict.fromkeys(region.results))
-    return tuple(node for node in used if node not in defined)
 
 
 def rebuild(

@@ -1,6 +1,5 @@
 """Which nodes no kernel computes, and why."""
 
-from importlib.util import find_spec
 from math import prod
 from typing import NamedTuple
 
@@ -56,8 +55,10 @@ def find_obstacles(survey: Survey) -> dict[Node, Obstacle]:
     return found
 
 
-def _has_cuda_bindings() -> bool:
-    return find_spec("cuda") is not None and find_spec("cuda.bindings") is not None
+def _has_cuda_back_end() -> bool:
+    from lanewise.compiler import cuda
+
+    return cuda.is_available()
 
 
 def _why_not_on(dtype: torch.dtype, device: torch.device) -> str | None:
@@ -65,7 +66,7 @@ def _why_not_on(dtype: torch.dtype, device: torch.device) -> str | None:
         return f"kernels do not compute with {dtype}"
     if device.type not in ("cpu", "cuda"):
         return f"there are no kernels for {device.type} tensors"
-    if device.type == "cuda" and not _has_cuda_bindings():
+    if device.type == "cuda" and not _has_cuda_back_end():
         return "CUDA kernels need the extra `cuda`: pip install 'lanewise[cuda]'"
     return None
 
@@ -85,7 +86,11 @@ def _left_to_torch(survey: Survey, node: Node) -> Obstacle | None:
     spans_batch = not dims_of(node) and any(survey.batch_axes[n] for n in operands)
     if op in REDUCING or op == "softmax":
         at_top = survey.home[node] is survey.region
-        if op not in reductions.RULES or not reduced_size(node) or (at_top and is_torch_s_job(node)):
+        if (
+            op not in reductions.RULES
+            or not reduced_size(node)
+            or (at_top and is_torch_s_job(node))
+        ):
             return Obstacle("library", "its operand is in memory, so there is nothing to fuse")
     elif op == "matmul":
         if spans_batch or not all(is_small(n) and prod(shape_of(n)) for n in operands):

@@ -10,8 +10,6 @@ from lanewise.compiler.plan import pointwise
 from lanewise.compiler.plan.nodes import (
     CONTROL,
     REGISTERS,
-    Axis,
-    captures,
     dims_of,
     dtype_of,
     is_small,
@@ -19,16 +17,17 @@ from lanewise.compiler.plan.nodes import (
     reduced_size,
     shape_of,
     test_of,
-    type_of,
 )
 from lanewise.core.dim import Dim
+from lanewise.graph.build import Axis, type_of
 from lanewise.graph.ir import Node, Region, Type
+from lanewise.graph.rewrite.pruning import prune
 
 _SAFE_IN_ANY_LANE = frozenset({"arange", "bind", "move", "cast", "detach", "sum", "mean"})
 
 
 def prepare(region: Region) -> Region:
-    return _hoist(_prune(rebuild(region, _decompose, {})), [], {}, {})
+    return _hoist(prune(rebuild(region, _decompose, {}), []), [], {}, {})
 
 
 def is_at_rest(node: Node) -> bool:
@@ -61,7 +60,9 @@ class _Formula:
         return self.nodes[-1]
 
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
-        return x if dtype_of(x) == dtype else self.add("cast", [x], replace(type_of(x), dtype=dtype))
+        return (
+            x if dtype_of(x) == dtype else self.add("cast", [x], replace(type_of(x), dtype=dtype))
+        )
 
     def zero(self) -> Node:
         return self.add("constant", [], replace(type_of(self.x), dims=(), shape=()), value=0.0)
@@ -140,18 +141,6 @@ def share_ties(region: Region, extremes: Collection[Node]) -> Region:
         return node
 
     return rebuild(region, rule, {})
-
-
-def _prune(region: Region) -> Region:
-    """Drop the nodes that no result needs, unless they may raise."""
-    needed = set(region.results)
-    kept = []
-    for node in reversed(region.nodes):
-        inner = [inner for part in node.regions for inner in part.walk()]
-        if node in needed or any(can_fail(n) or n.op == "call" for n in (node, *inner)):
-            kept.append(node)
-            needed.update(node.args, captures(*node.regions))
-    return replace(region, nodes=tuple(reversed(kept)))
 
 
 # For each region that is being rebuilt: its nodes so far, the op that owns it, and the dims along

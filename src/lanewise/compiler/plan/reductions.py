@@ -9,16 +9,21 @@ import torch
 from lanewise.compiler.lane.builder import Scalar
 from lanewise.compiler.lane.program import LOADED_AS
 from lanewise.compiler.plan.lowering import At, Lowering, Rule
-from lanewise.compiler.plan.nodes import Axis, axis_size, dtype_of, kept_axes, shape_of
+from lanewise.compiler.plan.nodes import axis_size, dtype_of, kept_axes, shape_of
 from lanewise.compiler.plan.pointwise import convert
 from lanewise.compiler.plan.scopes import Demand, Index, Position, Task, points, ready
 from lanewise.compiler.plan.survey import Survey
+from lanewise.graph.build import Axis
 from lanewise.graph.ir import REDUCTIONS, Node
 
 POSITIONS = ("argmax", "argmin")
 _COMBINE = {
     **dict.fromkeys(("sum", "mean"), "add"),
-    **{"prod": "mul", "amax": "maximum", "amin": "minimum", "any": "or", "all": "and"},
+    "prod": "mul",
+    "amax": "maximum",
+    "amin": "minimum",
+    "any": "or",
+    "all": "and",
 }
 
 Place = dict[Axis, Index]  # a position along dims and positional axes of a reduction's operand
@@ -29,9 +34,17 @@ def loop_nest(survey: Survey, node: Node) -> Hashable:
     """Reductions with equal nests run the same loops in the same lanes."""
     (x,) = node.args
     # Nests are compared with ==, which on bare dims is elementwise.
-    loops = tuple(shape_of(x)[a] if isinstance(a, int) else frozenset([a]) for a in survey.loops(node))
+    loops = tuple(
+        shape_of(x)[a] if isinstance(a, int) else frozenset([a]) for a in survey.loops(node)
+    )
     sizes = tuple(shape_of(x)[axis] for axis in lane_axes(survey, node))
-    return survey.home[node], survey.loop_depth[node], frozenset(survey.long_dims(node)), sizes, loops
+    return (
+        survey.home[node],
+        survey.loop_depth[node],
+        frozenset(survey.long_dims(node)),
+        sizes,
+        loops,
+    )
 
 
 def lane_axes(survey: Survey, node: Node) -> list[int]:

@@ -155,7 +155,9 @@ class ScopedBuilder(Builder):
         element: Callable[[tuple[int, ...]], Task[Scalar]],
     ) -> Task[Scalar]:
         """``element(index)`` for a function that takes only constant indices."""
-        choices = [[i] if isinstance(i, int) else range(n) for i, n in zip(index, sizes, strict=True)]
+        choices = [
+            [i] if isinstance(i, int) else range(n) for i, n in zip(index, sizes, strict=True)
+        ]
         first, *others = product(*choices)
         result = yield from element(first)
         for point in others:
@@ -166,9 +168,7 @@ class ScopedBuilder(Builder):
             result = self.select(hit, (yield from element(point)), result)
         return result
 
-    def either(
-        self, test: Scalar, *sides: Callable[[], Task[list[Scalar]]]
-    ) -> Task[list[Scalar]]:
+    def either(self, test: Scalar, *sides: Callable[[], Task[list[Scalar]]]) -> Task[list[Scalar]]:
         """An ``if`` whose two blocks these tasks write."""
         blocks = []
         for side in sides:

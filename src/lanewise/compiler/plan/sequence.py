@@ -15,16 +15,25 @@ from lanewise.compiler.plan.prepare import prepare, share_ties
 from lanewise.compiler.plan.steps import Live, Signature, Step, Values, actual, fetch
 from lanewise.compiler.plan.survey import Survey
 from lanewise.core.batched import same_dims
+from lanewise.core.dim import Dim
 from lanewise.graph.ir import Node, Region
 
 
 def plan(
-    region: Region, *, differentiated: Collection[int] = (), numbers: Collection[int] = ()
+    region: Region,
+    *,
+    differentiated: Collection[int] = (),
+    numbers: Collection[int] = (),
+    varying: Collection[Dim] = (),
 ) -> "Plan":
     """``differentiated`` and ``numbers`` are positions of params: those that require gradients,
-    and those that are passed as Python numbers."""
+    and those that are passed as Python numbers.
+
+    ``Plan.run`` may give other sizes to the ``varying`` dims. Only params may be bound to them,
+    only results may order them, and nothing may reduce them.
+    """
     layouts = [dims_of(node) for node in region.results]
-    return Plan(region, Signature(differentiated, range(len(layouts)), numbers, layouts))
+    return Plan(region, Signature(differentiated, range(len(layouts)), numbers, layouts, varying))
 
 
 class Plan:
@@ -43,12 +52,20 @@ class Plan:
             done[last_use[node]].append(node)
         self._schedule = list(done.items())
         self._results = [
-            (node, cut.layout(node), wanted, node not in cut.numbers and same_dims(cut.layout(node), wanted))
+            (
+                node,
+                cut.layout(node),
+                wanted,
+                node not in cut.numbers and same_dims(cut.layout(node), wanted),
+            )
             for node, wanted in zip(results, signature.layouts, strict=True)
         ]
         # For each param, whether anything reads it; for each result, whether it has its own memory.
         self.reads = [node in last_use or node in results for node in self._params]
-        self.is_fresh = [ready and node not in cut.on_host and node.op != "param" for node, *_, ready in self._results]
+        self.is_fresh = [
+            ready and node not in cut.on_host and node.op != "param"
+            for node, *_, ready in self._results
+        ]
 
     @property
     def fallbacks(self) -> list[Step]:
@@ -59,13 +76,16 @@ class Plan:
         return self.run(inputs, {})
 
     def run(self, inputs: Sequence[Any], live: Live) -> list[torch.Tensor]:
+        """``live`` has, for each varying dim, one of this run's size."""
         values: Values = dict(zip(self._params, inputs, strict=True))
         for step, done in self._schedule:
             step(values, live)
             for node in done:
                 del values[node]
         return [
-            values[node] if ready else fetch(values, node, layout, live).expanded(actual(wanted, live))
+            values[node]
+            if ready
+            else fetch(values, node, layout, live).expanded(actual(wanted, live))
             for node, layout, wanted, ready in self._results
         ]
 

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lanewise.compiler.plan.nodes import type_of
 from lanewise.core.batched import Batched
 from lanewise.core.dim import Dim
 from lanewise.core.errors import Source
+from lanewise.graph.build import type_of
 from lanewise.graph.ir import Node
 
 # The data of each stored node, with an axis for each of its dims; or a Python number; or, for a

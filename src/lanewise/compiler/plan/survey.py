@@ -9,17 +9,16 @@ from lanewise.compiler.plan.nodes import (
     CONTROL,
     REDUCING,
     REGISTERS,
-    Axis,
-    captures,
     dims_of,
     kept_axes,
     shape_of,
     test_of,
-    union,
 )
 from lanewise.compiler.plan.prepare import can_fail
 from lanewise.core.dim import Dim
+from lanewise.graph.build import Axis, union
 from lanewise.graph.ir import Node, Region
+from lanewise.graph.walking import inputs_of
 
 # The longest reduced dim that is unrolled.
 SHORT = 8
@@ -87,7 +86,7 @@ class Survey:
                 self._list(inner)
             self.nodes.append(node)
             self.home[node] = region
-            self.inputs[node] = (*node.args, *captures(*node.regions)) if node.regions else node.args
+            self.inputs[node] = inputs_of(node)
             for source in self.inputs[node]:
                 self.users[source].append(node)
         used = set(region.results)
