@@ -44,7 +44,8 @@ def test_python_threads_share_a_kernel(any_threads):
 
 
 def endless(b, i):
-    b.loop([], lambda: [i.eq(b.scalar(0, INT))])
+    (turns,) = b.loop([i], lambda turn: [i.eq(b.scalar(0, INT)), turn + 1])
+    b.fail(turns < 0)
 
 
 def endless_count(b, i):

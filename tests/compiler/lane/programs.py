@@ -4,6 +4,8 @@ import torch
 
 from lanewise.compiler.lane.builder import Builder
 from lanewise.compiler.lane.program import Buffer, Program
+from lanewise.compiler.lane.reverse import differentiate
+from lanewise.compiler.lane.simplify import simplify
 from lanewise.compiler.lane.verify import verify
 from tests.compiler.reference import ReferenceKernel
 
@@ -27,6 +29,20 @@ def run(program, *inputs):
     outputs = [torch.zeros(count, dtype=buffer.dtype) for buffer in program.buffers[len(inputs) :]]
     assert ReferenceKernel(program)([count], [*inputs, *outputs])
     return outputs
+
+
+def gradients(program, grid, buffers, wanted, seeded, scalars=(), kernel=ReferenceKernel):
+    """``buffers`` hold the cotangents in the places of the seeded outputs."""
+    backward = differentiate(simplify(program), wanted, seeded)
+    verify(backward)
+    backward = simplify(backward)
+    verify(backward)
+    found = [
+        torch.zeros_like(buffers[number], dtype=buffer.dtype)
+        for number, buffer in zip(wanted, backward.buffers[len(buffers) :], strict=True)
+    ]
+    assert kernel(backward)(grid, [*buffers, *found], scalars)
+    return found
 
 
 def ops(program):

@@ -1,6 +1,7 @@
 """Facts about lane programs that several passes and renderers need."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import product
 
 from lanewise.compiler.lane.program import EFFECTS, Block, Program, Statement, Value
 
@@ -26,6 +27,20 @@ def free_values(block: Block) -> list[Value]:
 def definitions(block: Block) -> dict[Value, Statement]:
     """The statement that gives each value, parameters aside."""
     return {result: statement for statement in block.walk() for result in statement.results}
+
+
+def reachable(starts: Iterable[Value], edges: Iterable[tuple[Value, Value]]) -> set[Value]:
+    """The starts, and all the values that edges lead to from them."""
+    targets: dict[Value, list[Value]] = {}
+    for source, target in edges:
+        targets.setdefault(source, []).append(target)
+    found: set[Value] = set()
+    pending = list(starts)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending.extend(targets.get(value, ()))
+    return found
 
 
 def has_effects(statement: Statement) -> bool:
@@ -64,12 +79,11 @@ def uniform_values(program: Program) -> set[Value]:
     leave it together.
     """
     defined: set[Value] = set()
-    users: dict[Value, list[Value]] = {}
+    edges: list[tuple[Value, Value]] = []
     varying: list[Value] = []
 
     def flows(sources: tuple[Value, ...], *targets: Value) -> None:
-        for source in sources:
-            users.setdefault(source, []).extend(targets)
+        edges.extend(product(sources, targets))
 
     for statement in program.body.walk():
         op, args, results = statement.op, statement.args, statement.results
@@ -88,13 +102,7 @@ def uniform_values(program: Program) -> set[Value]:
                 flows((*steps, args[slot], body.yields[slot]), body.params[slot], results[slot])
         else:
             flows(args, *results)
-
-    while varying:
-        value = varying.pop()
-        if value in defined:
-            defined.remove(value)
-            varying.extend(users.get(value, ()))
-    return defined
+    return defined - reachable(varying, edges)
 
 
 def private_buffers(program: Program) -> set[int]:

@@ -52,6 +52,9 @@ COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
 # The pure ops that give a bool whatever their operands are.
 PREDICATES = COMPARISONS | {"isnan", "isinf", "isfinite", "signbit"}
 
+LOOPS = ("loop", "for")
+WRITES = ("store", "accumulate")
+
 # The statements whose effect is more than their results.
 EFFECTS = frozenset({"store", "accumulate", "push", "pop", "fail"})
 

@@ -10,8 +10,8 @@ from lanewise.compiler.lane.program import Block, Program, Statement, Value
 class Rewriter:
     """Copies statements with fresh values. A pass overrides ``statement``."""
 
-    def __init__(self) -> None:
-        self.builder = Builder()
+    def __init__(self, builder: Builder | None = None) -> None:
+        self.builder = builder or Builder()
         self.copies: dict[Value, Scalar] = {}
 
     def rewrite(self, program: Program) -> Program:

@@ -23,6 +23,7 @@ from lanewise.compiler.lane.functions.table import of_floats
 from lanewise.compiler.lane.functions.trigonometric import half_turns
 
 _ROOT_HALF = math.sqrt(0.5)
+_TETRAGAMMA = 1 / 2, -1 / 6, 1 / 6, -3 / 10, 5 / 6, -691 / 210, 35 / 2
 
 
 def _exp_of_square(size: Scalar, sign: int) -> Scalar:
@@ -153,6 +154,21 @@ def trigamma(x: Scalar) -> Scalar:
         return [fma(ratio, ratio, -result)]
 
     return x.builder.rarely(x < 0, reflected, [result])[0]
+
+
+def tetragamma(x: Scalar) -> Scalar:
+    """The derivative of ``trigamma``, by the same steps and the series in Bernoulli's numbers."""
+    positive = where(x < 0, 1 - x, x)
+    inverse = 1 / (positive + 12)
+    series = polynomial(inverse * inverse, {x.dtype: _TETRAGAMMA})
+    result = fma(fma(series, inverse, 1), inverse, 1) * inverse * inverse
+    for step in range(11, -1, -1):
+        inverse = 1 / (positive + step)
+        result = fma(inverse * inverse, inverse + inverse, result)
+    sine, cosine = half_turns(x)
+    ratio = math.pi / sine
+    across = where(sine.eq(0), math.inf, 2 * cosine * ratio * ratio * ratio)
+    return -where(x < 0, result + across, result)
 
 
 def _bessel(x: Scalar, order: int, *, scaled: bool) -> Scalar:

@@ -1,0 +1,132 @@
+"""Which values of a program carry a gradient, and where those of loaded elements are written."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import combinations
+
+from lanewise.compiler.lane.analysis import definitions, free_values, reachable
+from lanewise.compiler.lane.derivatives import FLAT
+from lanewise.compiler.lane.program import WRITES, Block, Program, Statement, Value
+
+# The blocks around a statement, outermost first, each with its statement on the way there.
+Path = tuple[tuple[Block, Statement], ...]
+
+
+@dataclass(eq=False)
+class Sink:
+    """Collects the cotangents of all the loads of one element, so that it is written once.
+
+    That is in the outermost block in which the index exists, at the first statement with such a
+    load. Unless that statement is the load itself, a lane may never have touched the element.
+    """
+
+    buffer: int
+    index: tuple[Value, ...]
+    total: Value
+    path: Path
+
+
+class Activity:
+    """``active`` holds the values between a wanted buffer and a seeded one."""
+
+    def __init__(self, program: Program, wanted: Collection[int], seeded: Collection[int]) -> None:
+        self._program, self._seeded = program, seeded
+        self._defined_by = definitions(program.body)
+        statements = list(program.body.walk())
+        flows = [
+            (source, target)
+            for statement in statements
+            for source, target in _flows(statement)
+            if source.dtype.is_floating_point and target.dtype.is_floating_point
+        ]
+        loads = [s.results[0] for s in statements if s.op == "load" and s.attribute in wanted]
+        stores = [s.args[0] for s in statements if self.is_seed(s)]
+        self.active = reachable(loads, flows) & reachable(stores, [(b, a) for a, b in flows])
+
+        self.sinks: dict[Value, Sink] = {}  # by the result of each active load
+        self.sinks_at: dict[Statement, list[Sink]] = {}
+        self._depths: dict[Value, int] = {}
+        self._elements: dict[tuple, Sink] = {}
+        self._place_sinks(program.body, ())
+        self.totals = {sink.total for sink in self._elements.values()}
+
+    def is_seed(self, statement: Statement) -> bool:
+        return statement.op in WRITES and statement.attribute in self._seeded
+
+    def takes_part(self, statement: Statement) -> bool:
+        if self.is_seed(statement):
+            return statement.args[0] in self.active
+        inside = (inner for block in statement.blocks for inner in block.statements)
+        return not self.active.isdisjoint(statement.results) or any(map(self.takes_part, inside))
+
+    def crossing(self, statement: Statement) -> list[Value]:
+        """The values outside a branch or loop to whose cotangents its blocks add."""
+        inside = dict.fromkeys(inner for block in statement.blocks for inner in block.walk())
+        found = [v for block in statement.blocks for v in free_values(block) if v in self.active]
+        sinks = [self.sinks[v] for inner in inside for v in inner.results if v in self.sinks]
+        found += [sink.total for sink in sinks if sink.path[-1][1] not in inside]
+        return list(dict.fromkeys(map(self.holder, found)))
+
+    def holder(self, value: Value) -> Value:
+        """The value under which the cotangent of this one is summed."""
+        return self.sinks[value].total if value in self.sinks else value
+
+    def touches_memory(self, block: Block) -> bool:
+        """Whether the reverse of a block reads or writes cotangents in buffers."""
+        return any(self.is_seed(s) or s in self.sinks_at for s in block.walk())
+
+    def writes_once(self, buffer: int) -> bool:
+        """Whether no element of a buffer's gradient has two writers, in one lane or in several."""
+        sinks = [sink for sink in self._elements.values() if sink.buffer == buffer]
+        return all(map(self._never_repeats, sinks)) and all(
+            self._differ(a.index, b.index) for a, b in combinations(sinks, 2)
+        )
+
+    def _place_sinks(self, block: Block, around: Path) -> None:
+        self._depths.update(dict.fromkeys(block.params, len(around)))
+        for statement in block.statements:
+            path = (*around, (block, statement))
+            self._depths.update(dict.fromkeys(statement.results, len(around)))
+            for inner in statement.blocks:
+                self._place_sinks(inner, path)
+            if statement.op == "load" and (loaded := statement.results[0]) in self.active:
+                element = statement.attribute, statement.args
+                if element not in self._elements:
+                    home = path[: 1 + max(map(self._depths.__getitem__, statement.args), default=0)]
+                    self._elements[element] = Sink(*element, Value(loaded.dtype), home)
+                    self.sinks_at.setdefault(home[-1][1], []).append(self._elements[element])
+                self.sinks[loaded] = self._elements[element]
+
+    def _attributes(self, op: str, values: Iterable[Value]) -> list[int | None]:
+        sources = map(self._defined_by.get, values)
+        return [source.attribute if source and source.op == op else None for source in sources]
+
+    def _never_repeats(self, sink: Sink) -> bool:
+        loops = [statement for _, statement in sink.path[:-1] if statement.op != "if"]
+        axes = set(self._attributes("lane", sink.index))
+        return axes.issuperset(range(self._program.grid_rank)) and all(
+            loop.op == "for" and loop.blocks[0].params[0] in sink.index for loop in loops
+        )
+
+    def _differ(self, *indices: tuple[Value, ...]) -> bool:
+        pairs = zip(*(self._attributes("const", index) for index in indices), strict=True)
+        return any(a != b and None not in (a, b) for a, b in pairs)
+
+
+def _flows(statement: Statement) -> Iterator[tuple[Value, Value]]:
+    op, args, results = statement.op, statement.args, statement.results
+    if op == "if":
+        for block in statement.blocks:
+            yield from zip(block.yields, results, strict=True)
+    elif statement.blocks:
+        (body,) = statement.blocks
+        for slot in range(-len(results), 0):
+            yield args[slot], body.params[slot]
+            yield body.yields[slot], body.params[slot]
+            yield body.yields[slot], results[slot]
+            if op == "for":  # it may take no step, and either way the first state passes through
+                yield body.params[slot], results[slot]
+    elif results and op not in FLAT:
+        yield from ((arg, results[0]) for arg in args)
+
+

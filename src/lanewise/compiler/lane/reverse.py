@@ -1,0 +1,309 @@
+"""Reverse mode: turns a program into one that computes its gradients.
+
+The new program runs the old one again and then walks back through it. Straight code and branches are
+computed afresh where the way back needs them. A loop is taken in one of two ways:
+
+- With little state, it carries the derivatives of that state along, so it needs no tape and no
+  second pass. Newton's method is the usual case.
+- Otherwise it pushes its state at each step, and a second loop pops the states, repeats each step
+  and reverses it. ``prune`` drops the values that turn out unused, so a sum tapes nothing.
+"""
+
+import functools
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+import torch
+
+from lanewise.compiler.lane.activity import Activity, Sink
+from lanewise.compiler.lane.builder import Scalar
+from lanewise.compiler.lane.derivatives import pull_back
+from lanewise.compiler.lane.program import (
+    LOADED_AS,
+    LOOPS,
+    WRITES,
+    Block,
+    Buffer,
+    Program,
+    Statement,
+    Value,
+)
+from lanewise.compiler.lane.rewriter import Rewriter
+from lanewise.compiler.lane.ties import ATTACH, share_ties
+
+# Carrying derivatives takes a reverse sweep of each step for each float of state, and a register
+# for each derivative.
+_MOST_SWEEPS = 2
+_MOST_CARRIED = 16
+
+Cotangents = dict[Value, Scalar]  # a value that is absent has a cotangent of zero
+
+
+def differentiate(program: Program, wanted: Sequence[int], seeded: Collection[int]) -> Program:
+    """The program that gives the gradients of the ``wanted`` input buffers.
+
+    It takes the same grid, scalars and buffers, with cotangents in the ``seeded`` outputs; it
+    ignores the other outputs. One more buffer follows for each gradient. Those that are not among
+    its ``filled_buffers`` must hold zeros. It fails only where ``program`` does.
+    """
+    program = share_ties(program)
+    activity = Activity(program, wanted, seeded)
+    targets, buffers = {}, list(program.buffers)
+    for number in wanted:
+        buffer, op = buffers[number], "store" if activity.writes_once(number) else "accumulate"
+        targets[number] = op, len(buffers)
+        buffers.append(buffer if op == "store" else Buffer(LOADED_AS[buffer.dtype], buffer.rank))
+    reverser = _Reverser(activity, targets)
+    reverser.advance(program.body)
+    reverser.is_first_pass = False
+    reverser.reverse(program.body, {})
+    return replace(program, buffers=tuple(buffers), body=reverser.builder.finish())
+
+
+class _Reverser(Rewriter):
+    """``inline`` only computes a block. ``advance`` also records what ``reverse`` will need."""
+
+    def __init__(self, activity: Activity, targets: dict[int, tuple[str, int]]) -> None:
+        super().__init__()
+        self.activity, self.targets = activity, targets
+        self.is_first_pass = True
+        self.records: dict[Statement, list[Value]] = {}  # a loop's step count, or its derivatives
+        self.tapes: dict[Statement, int] = {}
+        self.tape_numbers = itertools.count()
+
+    def statement(self, statement: Statement, args: list[Scalar]) -> Sequence[Scalar]:
+        if statement.op in WRITES or (statement.op == "fail" and not self.is_first_pass):
+            return []
+        return args[:1] if statement.op == ATTACH else super().statement(statement, args)
+
+    def bind(self, values: Iterable[Value], copies: Iterable[Scalar]) -> None:
+        self.copies.update(zip(values, copies, strict=True))
+
+    def zero(self, value: Value) -> Scalar:
+        return self.builder.const(-0.0, value.dtype)  # the zero that a sum folds away
+
+    def read(self, cotangents: Cotangents, values: Iterable[Value]) -> list[Scalar]:
+        holders = map(self.activity.holder, values)
+        return [cotangents[v] if v in cotangents else self.zero(v) for v in holders]
+
+    def add(self, cotangents: Cotangents, values: Iterable[Value], terms: Iterable[Scalar]) -> None:
+        for value, term in zip(values, terms, strict=False):
+            if value in self.activity.active or value in self.activity.totals:
+                holder = self.activity.holder(value)
+                cotangents[holder] = cotangents[holder] + term if holder in cotangents else term
+
+    def advance(self, block: Block, args: Sequence[Scalar] = ()) -> list[Scalar]:
+        self.bind(block.params, args)
+        for statement in block.statements:
+            operands = self.copies_of(statement.args)
+            if not (statement.blocks and self.activity.takes_part(statement)):
+                self.bind(statement.results, self.statement(statement, operands))
+            elif statement.op == "if":
+                self.advance_branch(statement, operands[0])
+            elif self.carries_derivatives(statement):
+                self.advance_with_derivatives(statement, operands)
+            else:
+                self.advance_with_tape(statement, operands)
+        return self.copies_of(block.yields)
+
+    def reverse(self, block: Block, cotangents: Cotangents) -> Cotangents:
+        activity = self.activity
+        for statement in reversed(block.statements):
+            if activity.takes_part(statement):
+                self.reverse_statement(statement, cotangents)
+            for sink in activity.sinks_at.get(statement, ()):
+                self.drain(sink, *self.read(cotangents, [sink.total]))
+        return cotangents
+
+    def reverse_statement(self, statement: Statement, cotangents: Cotangents) -> None:
+        op, args = statement.op, self.copies_of(statement.args)
+        if op in WRITES:
+            seed = self.builder.emit("load", args[1:], [args[0].dtype], statement.attribute)
+            self.add(cotangents, statement.args, seed)
+        elif op == "if":
+            self.reverse_branch(statement, cotangents)
+        elif op in LOOPS and self.carries_derivatives(statement):
+            self.apply_derivatives(statement, cotangents)
+        elif op in LOOPS:
+            self.rewind(statement, cotangents)
+        elif (result := statement.results[0]) in cotangents and op != "load":
+            g, y = cotangents.pop(result), self.copies[result]
+            self.add(cotangents, statement.args, [g, g] if op == ATTACH else pull_back(op, g, y, args))
+
+    def drain(self, sink: Sink, total: Scalar) -> None:
+        op, buffer = self.targets[sink.buffer]
+
+        def write() -> list[Scalar]:
+            return self.builder.emit(op, [total, *self.copies_of(sink.index)], [], buffer)
+
+        if sink.path[-1][1].op == "load":
+            write()
+        else:
+            self.builder.branch(total.ne(0), write, list)
+
+    def kept(self, block: Block) -> list[Value]:
+        """What the loops in a branch leave behind, as these are not run again."""
+        found: list[Value] = []
+        for statement in block.statements:
+            if statement.op in LOOPS:
+                found += [*statement.results, *self.records.get(statement, ())]
+            elif statement.op == "if" and self.activity.takes_part(statement):
+                found += [value for inner in statement.blocks for value in self.kept(inner)]
+        return found
+
+    def advance_branch(self, statement: Statement, test: Scalar) -> None:
+        b = self.builder
+        # What one side keeps is known only once it is written, and the other must then pad it.
+        sides = [
+            b.block([], lambda block=block: self.advance(block) + self.copies_of(self.kept(block)))
+            for block in statement.blocks
+        ]
+        kept, count = [self.kept(block) for block in statement.blocks], len(statement.results)
+        padding = [tuple(self.zero(value).value for value in values) for values in kept]
+        first, second = sides
+        first = replace(first, yields=first.yields + padding[1])
+        second = replace(second, yields=second.yields[:count] + padding[0] + second.yields[count:])
+        values = [*statement.results, *kept[0], *kept[1]]
+        dtypes = [value.dtype for value in values]
+        self.bind(values, b.emit("if", [test], dtypes, statement.attribute, [first, second]))
+
+    def replay(self, block: Block) -> list[Scalar]:
+        """Computes a side of a branch that has been advanced, but for its loops."""
+        for statement in block.statements:
+            args = self.copies_of(statement.args)
+            if statement.op == "if" and self.activity.takes_part(statement):
+                sides = (functools.partial(self.replay, inner) for inner in statement.blocks)
+                self.bind(statement.results, self.builder.branch(args[0], *sides))
+            elif statement.op not in (*LOOPS, "fail"):
+                self.bind(statement.results, self.statement(statement, args))
+        return self.copies_of(block.yields)
+
+    def reverse_branch(self, statement: Statement, cotangents: Cotangents) -> None:
+        crossing = self.activity.crossing(statement)
+
+        def side(block: Block) -> list[Scalar]:
+            self.replay(block)
+            inner = {value: cotangents[value] for value in crossing if value in cotangents}
+            for last, result in zip(block.yields, statement.results, strict=True):
+                if result in cotangents:
+                    self.add(inner, [last], [cotangents[result]])
+            return self.read(self.reverse(block, inner), crossing)
+
+        sides = (functools.partial(side, block) for block in statement.blocks)
+        sums = self.builder.branch(self.copies[statement.args[0]], *sides)
+        cotangents.update(zip(crossing, sums, strict=True))
+
+    def slots(self, loop: Statement) -> list[int]:
+        """The active part of a loop's state, counted from the end so that it indexes any tuple."""
+        params, active = loop.blocks[0].params, self.activity.active
+        slots = range(-len(loop.results), 0)
+        return [slot for slot in slots if params[slot] in active or loop.results[slot] in active]
+
+    def sources(self, loop: Statement) -> list[Value]:
+        """What the last state of a loop is a function of."""
+        first = [loop.args[slot] for slot in self.slots(loop)]
+        holders = [self.activity.holder(value) for value in first if value in self.activity.active]
+        return list(dict.fromkeys([*holders, *self.activity.crossing(loop)]))
+
+    def carries_derivatives(self, loop: Statement) -> bool:
+        (body,), sweeps = loop.blocks, len(self.slots(loop))
+        is_flat = not any(statement.op in LOOPS for statement in body.walk())
+        return (
+            loop.op == "loop"
+            and sweeps <= (_MOST_SWEEPS if is_flat else 1)  # an inner tape can be read only once
+            and sweeps * len(self.sources(loop)) <= _MOST_CARRIED
+            and not self.activity.touches_memory(body)
+        )
+
+    def advance_with_derivatives(self, loop: Statement, state: list[Scalar]) -> None:
+        b, (body,), slots = self.builder, loop.blocks, self.slots(loop)
+        pairs = list(itertools.product(slots, self.sources(loop)))
+        first = [
+            b.const(self.activity.holder(loop.args[slot]) is source, _wider(loop.args[slot], source))
+            for slot, source in pairs
+        ]
+
+        def step(*params: Scalar) -> list[Scalar]:
+            before = dict(zip(pairs, params[len(state) :], strict=True))
+            yields, local = self.advance(body, params[: len(state)]), {}
+            for slot in slots:
+                seed: Cotangents = {}
+                self.add(seed, [body.yields[slot]], [b.const(1, body.yields[slot].dtype)])
+                local[slot] = self.reverse(body, seed)
+            after = []
+            for (slot, source), old in before.items():
+                total = self.read(local[slot], [source])[0].cast(old.dtype)
+                for through in slots:
+                    if (slope := local[slot].get(body.params[through])) is not None:
+                        total = total + _product(slope, before[through, source], old.dtype)
+                after.append(total)
+            return yields + after
+
+        self.records[loop] = [Value(value.dtype) for value in first]
+        self.bind([*loop.results, *self.records[loop]], b.loop([*state, *first], step))
+
+    def apply_derivatives(self, loop: Statement, cotangents: Cotangents) -> None:
+        pairs = itertools.product(self.slots(loop), self.sources(loop))
+        for (slot, source), slope in zip(pairs, self.copies_of(self.records[loop]), strict=True):
+            if loop.results[slot] in cotangents:
+                term = _product(cotangents[loop.results[slot]], slope, source.dtype)
+                self.add(cotangents, [source], [term])
+
+    def advance_with_tape(self, loop: Statement, args: list[Scalar]) -> None:
+        b, (body,) = self.builder, loop.blocks
+        tape = self.tapes[loop] = next(self.tape_numbers)
+
+        def counted_step(step: Scalar, *state: Scalar) -> list[Scalar]:
+            b.emit("push", state, [], tape)
+            return self.inline(body, [step, *state])
+
+        def open_step(*params: Scalar) -> list[Scalar]:
+            *state, steps = params
+            b.emit("push", state, [], tape)
+            return [*self.inline(body, state), steps + 1]
+
+        if loop.op == "for":
+            self.bind(loop.results, b.repeat(args[0], args[1:], counted_step))
+        else:
+            self.records[loop] = [Value(torch.int64)]
+            results = b.loop([*args, b.const(0, torch.int64)], open_step)
+            self.bind([*loop.results, *self.records[loop]], results)
+
+    def rewind(self, loop: Statement, cotangents: Cotangents) -> None:
+        b, (body,), slots = self.builder, loop.blocks, self.slots(loop)
+        crossing = self.activity.crossing(loop)
+        first = self.read(cotangents, [loop.results[slot] for slot in slots])
+        # A ``for`` stands for a reduction, whose gradient torch sums more accurately than one by one.
+        first += [b.const(0, torch.float64 if loop.op == "for" else v.dtype) for v in crossing]
+
+        def step_back(position: list[Scalar], carried: Sequence[Scalar]) -> list[Scalar]:
+            state = b.emit("pop", [], [result.dtype for result in loop.results], self.tapes[loop])
+            self.advance(body, position + state)
+            inner: Cotangents = {}
+            self.add(inner, [body.yields[slot] for slot in slots], carried)
+            self.reverse(body, inner)
+            terms = zip(carried[len(slots) :], self.read(inner, crossing), strict=True)
+            sums = [total + term.cast(total.dtype) for total, term in terms]
+            return self.read(inner, [body.params[slot] for slot in slots]) + sums
+
+        if loop.op == "for":
+            count = self.copies[loop.args[0]]
+            last = b.repeat(count, first, lambda n, *rest: step_back([count - 1 - n], rest))
+        else:
+            _, *last = b.loop(
+                [*self.copies_of(self.records[loop]), *first],
+                lambda left, *rest: [left > 1, left - 1, *step_back([], rest)],
+            )
+        values = [*(loop.args[slot] for slot in slots), *crossing]
+        self.add(cotangents, values, [x.cast(v.dtype) for x, v in zip(last, values, strict=True)])
+
+
+def _wider(a: Value, b: Value) -> torch.dtype:
+    return torch.promote_types(a.dtype, b.dtype)
+
+
+def _product(a: Scalar, b: Scalar, dtype: torch.dtype) -> Scalar:
+    """Zero if either is: the other then lies on a path that the result never took."""
+    wide = _wider(a.value, b.value)
+    return a.builder.select(a.ne(0) & b.ne(0), a.cast(wide) * b.cast(wide), 0).cast(dtype)
