@@ -1,23 +1,32 @@
 """Write PyTorch code for one example; batch it, differentiate it and compile it."""
 
 import lanewise.control.eager
-import lanewise.core.primitives
 import lanewise.ops  # noqa: F401 (these register the interpreter and the rules)
 from lanewise.control.functional import cond, scan, switch, while_loop
-from lanewise.core.dim import Dim, dims
+from lanewise.core.dim import Dim
+from lanewise.core.dim_list import DimList
 from lanewise.core.errors import DimensionBindError, DimensionMismatchError, FallbackWarning
+from lanewise.core.naming import dimlists, dims
 from lanewise.core.tensor import Tensor
+from lanewise.ops.dim_functions import cat, index, softmax, split, stack
 from lanewise.transforms.vmap import vmap
 
 __all__ = [
     "Dim",
+    "DimList",
     "DimensionBindError",
     "DimensionMismatchError",
     "FallbackWarning",
     "Tensor",
+    "cat",
     "cond",
+    "dimlists",
     "dims",
+    "index",
     "scan",
+    "softmax",
+    "split",
+    "stack",
     "switch",
     "vmap",
     "while_loop",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from lanewise.core.errors import DimensionBindError
-from lanewise.core.stand_in import StandIn
+from lanewise.core.stand_in import TensorLike
 
 if TYPE_CHECKING:
     from lanewise.core.frame import Frame
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 _serials = itertools.count()
 
 
-class Dim(StandIn):
+class Dim(TensorLike):
     """A loop variable. Tensors that carry it are computed once for each of its values."""
 
     __slots__ = ("__weakref__", "_frame", "_lanes", "_serial", "_size", "name")
@@ -55,17 +55,45 @@ class Dim(StandIn):
                 "use another dim for an axis of another length"
             )
 
-    def as_tensor(self) -> torch.Tensor:
+    def as_tensor(self, device: torch.device | None = None) -> torch.Tensor:
         from lanewise.core.primitives import arange
 
-        return arange(self)
+        if self._size is None:
+            raise TypeError(
+                f"dim {self} has no size yet, so it has no values; index a tensor with it or set "
+                "its size first"
+            )
+        return arange(self, device)
 
     def __repr__(self) -> str:
         return self.name
 
+    def __reduce__(self) -> tuple:
+        return Dim, (self.name, self._size)
+
+    def __eq__(self, other: object) -> Any:
+        return _Comparison(self, other, True) if type(other) is Dim else super().__eq__(other)
+
+    def __ne__(self, other: object) -> Any:
+        return _Comparison(self, other, False) if type(other) is Dim else super().__ne__(other)
+
     __hash__ = object.__hash__
 
 
-def dims(n: int) -> Any:
-    made = tuple(Dim(f"d{position}") for position in range(n))
-    return made[0] if n == 1 else made
+class _Comparison(TensorLike):
+    """``i == j``: elementwise as a tensor, but identity as a truth value, so ``i in [j]`` works."""
+
+    __slots__ = ("_equal", "_left", "_right")
+
+    def __init__(self, left: Dim, right: Dim, equal: bool) -> None:
+        self._left, self._right, self._equal = left, right, equal
+
+    def as_tensor(self, device: torch.device | None = None) -> torch.Tensor:
+        left, right = self._left.as_tensor(device), self._right.as_tensor(device)
+        return left == right if self._equal else left != right
+
+    def __bool__(self) -> bool:
+        return (self._left is self._right) == self._equal
+
+    def __repr__(self) -> str:
+        return f"{self._left} {'==' if self._equal else '!='} {self._right}"

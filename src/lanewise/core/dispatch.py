@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from lanewise.core import stand_in
+from lanewise.core.composites import opened
 from lanewise.core.registry import Op, op_of
 from lanewise.core.scope import Scope, ambient, current_scope
 from lanewise.core.stand_in import StandIn
@@ -16,12 +18,14 @@ from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import function_modes, functorch_level
 from lanewise.core.trees import arguments_in
 
-_ORDINARY = frozenset({Tensor, torch.Tensor, torch.nn.Parameter, int, float, bool, type(None)})
+_all_ordinary = frozenset(
+    {Tensor, torch.Tensor, torch.nn.Parameter, int, float, bool, type(None)}
+).issuperset
 
 
 def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     op = op_of(func)
-    if op.lower is not None or kwargs or not _ORDINARY.issuperset(map(type, args)):
+    if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
         result = _lowered(op, func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -43,7 +47,11 @@ def _lowered(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if kwargs.get("inplace"):
         # On a clone, since the gradient may need the input that is about to be overwritten.
         return args[0].copy_(func(args[0].clone(), *args[1:], **{**kwargs, "inplace": False}))
-    return NotImplemented if op.lower is None else op.lower(func, *args, **kwargs)
+    if op.lower is not None and (result := op.lower(func, *args, **kwargs)) is not NotImplemented:
+        return result
+    if type(func) is FunctionType and (body := opened(func)):
+        return body(*args, **kwargs)
+    return NotImplemented
 
 
 def _into(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -68,7 +76,7 @@ class _Catcher(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         op, kwargs = op_of(func), kwargs or {}
-        if op.lower is not None or kwargs or not _ORDINARY.issuperset(map(type, args)):
+        if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
             # Torch takes the mode off while it runs, but the calls of a lowering must be caught too.
             with self:
                 result = _lowered(op, func, args, kwargs)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from lanewise.core.batched import Batched, as_batched, dims_of
+from lanewise.core.batched import Batched, as_batched
 from lanewise.core.dim import Dim
 from lanewise.core.registry import op_of, rule
 from lanewise.core.scope import current_scope
@@ -45,8 +45,24 @@ def arange(dim: Dim, device: torch.device | None = None) -> torch.Tensor:
 
 
 def pick(tensor: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
-    """``tensor[indices]`` for 0-d int64 indices, which one lane would see as a view."""
+    """``tensor[indices]`` for int64 indices, as a view: a write to it reaches the tensor."""
     return _call(pick, tensor, *(index.clone() for index in indices))
+
+
+def take(tensor: torch.Tensor, *indices: torch.Tensor) -> torch.Tensor:
+    """``tensor[indices]`` for int64 indices, as a copy."""
+    return _call(take, tensor, *indices)
+
+
+def along(name: str, tensor: torch.Tensor, axes: Sequence[Dim | int]) -> torch.Tensor:
+    """``torch.<name>(tensor, axes)`` for a plain reduction or softmax. Some axes are dims, which
+    the tensor has; the rest are non-negative."""
+    return _call(along, name, tensor, tuple(axes))
+
+
+def common(tensor: torch.Tensor) -> int:
+    """The value of a 0-d integer tensor that decides a shape, so that lanes must share it."""
+    return _call(common, tensor)
 
 
 def agreed(tensor: torch.Tensor) -> torch.Tensor:
@@ -69,14 +85,18 @@ def _bind(_: Any, source: Value, axes: tuple[int, ...], dims: tuple[Dim, ...]) -
     return Batched(data, tuple(labels))
 
 
-@rule(order, primitive=True)
-def _order(_: Any, source: Value, dims: tuple[Dim, ...]) -> Batched:
+def check_whole(dims: Iterable[Dim | int]) -> None:
     lanes = current_scope().lanes
     if lanes is not None and (hidden := [dim for dim in dims if dim in lanes.hidden]):
         raise RuntimeError(
-            f"dim {hidden[0]} cannot be ordered or reduced in a branch or loop that only some of its "
-            "lanes entered; do that before or after"
+            f"dim {hidden[0]} cannot be ordered or reduced in a branch or loop that only some of "
+            "its lanes entered; do that before or after"
         )
+
+
+@rule(order, primitive=True)
+def _order(_: Any, source: Value, dims: tuple[Dim, ...]) -> Batched:
+    check_whole(dims)
     value, leaving = as_batched(source), set(dims)
     staying = tuple(dim for dim in value.dims if dim not in leaving)
     return Batched(value.expanded((*staying, *dims)), staying)
@@ -85,42 +105,3 @@ def _order(_: Any, source: Value, dims: tuple[Dim, ...]) -> Batched:
 @rule(arange, primitive=True)
 def _arange(_: Any, dim: Dim, device: torch.device | None) -> Batched:
     return Batched(torch.arange(dim.size, device=device), (dim,))
-
-
-def _picking(
-    base: Batched, indices: Sequence[Value]
-) -> tuple[tuple[Dim, ...], torch.Tensor, tuple]:
-    """The dims of the result, and the data and index that give it."""
-    picked = dims_of(indices)
-    in_both = [dim for dim in picked if dim in set(base.dims)]
-    others = [dim for dim in base.dims if dim not in set(picked)]
-    data = base.aligned((*in_both, *others))
-    if others:
-        start, count = len(in_both) + len(others), len(indices)
-        data = data.movedim(
-            list(range(start, start + count)), list(range(len(in_both), len(in_both) + count))
-        )
-    own = [Batched(torch.arange(dim.size, device=base.device), (dim,)) for dim in in_both]
-    index = tuple(as_batched(i).aligned(picked).to(base.device) for i in (*own, *indices))
-    return (*picked, *others), data, index
-
-
-@rule(pick, primitive=True)
-def _pick(_: Any, source: Value, *indices: Value) -> Batched:
-    base = as_batched(source)
-    if base.device.type != "cpu":
-        # A device would answer with an assertion that takes its context down.
-        for axis, (index, size) in enumerate(zip(indices, base.shape, strict=False)):
-            positions = as_batched(index).data
-            if bool(((positions < -size) | (positions >= size)).any()):
-                raise IndexError(f"index out of range for dimension {axis} with size {size}")
-    dims, data, index = _picking(base, indices)
-    return Batched(data[index], dims)
-
-
-def _put_back(changed: Batched, source: Value, *indices: Value) -> None:
-    dims, data, index = _picking(as_batched(source), indices)
-    data[index] = changed.aligned(dims).clone()
-
-
-op_of(pick).write_back = _put_back

@@ -1,5 +1,6 @@
 """Objects that are not tensors but may be passed to torch calls: dims and lane numbers."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +13,20 @@ Lowering = Callable[[Op, Any, tuple, dict[str, Any]], Any]
 # Later entries go first. Each lowering rewrites a call as calls that hold none of its kind.
 lowerings: list[tuple[type | tuple[type, ...], Lowering]] = []
 
+ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+BITWISE = ("and", "or", "xor", "lshift", "rshift")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+UNARY = ("neg", "pos", "abs", "invert")
+
+
+def python_operator(name: str) -> Callable[..., Any]:
+    return getattr(operator, f"__{name}__")
+
 
 class StandIn:
     __slots__ = ()
 
-    def as_tensor(self) -> torch.Tensor:
+    def as_tensor(self, device: torch.device | None = None) -> torch.Tensor:
         """What this is worth where a tensor is wanted."""
         raise NotImplementedError
 
@@ -27,3 +37,32 @@ class StandIn:
         from lanewise.core.dispatch import dispatch
 
         return dispatch(func, args, kwargs or {})
+
+
+class TensorLike(StandIn):
+    """A stand-in with the operators and methods of its tensor."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not (name in ("dims", "order") or hasattr(torch.Tensor, name)):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self.as_tensor(), name)
+
+
+def _operator_of_tensor(name: str, *, reflected: bool = False) -> Callable[..., Any]:
+    apply = python_operator(name)
+
+    def method(self: TensorLike, *others: Any) -> Any:
+        if others and not isinstance(others[0], torch.Tensor | StandIn | int | float | complex):
+            return NotImplemented
+        tensor = self.as_tensor(others[0].device if others and torch.is_tensor(others[0]) else None)
+        return apply(*others, tensor) if reflected else apply(tensor, *others)
+
+    return method
+
+
+for _name in (*ARITHMETIC, *BITWISE, *COMPARISONS, *UNARY):
+    setattr(TensorLike, f"__{_name}__", _operator_of_tensor(_name))
+for _name in (*ARITHMETIC, *BITWISE):
+    setattr(TensorLike, f"__r{_name}__", _operator_of_tensor(_name, reflected=True))

@@ -1,5 +1,8 @@
 """Every private name of torch that Lanewise relies on, so that a new release is checked here."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -34,3 +37,27 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
         tensor
     )
+
+
+def schemas_of(name: str) -> list[Any]:
+    """The signature of each overload of an ATen operator."""
+    return torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+
+
+_strict_vmaps = 0
+_strict_lock = threading.Lock()
+
+
+@contextmanager
+def vmap_without_loops() -> Iterator[None]:
+    """Has ``torch.vmap`` raise where it would loop. The switch is shared by all threads."""
+    global _strict_vmaps
+    with _strict_lock:
+        _strict_vmaps += 1
+        torch._C._functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        with _strict_lock:
+            _strict_vmaps -= 1
+            torch._C._functorch._set_vmap_fallback_enabled(not _strict_vmaps)

@@ -1,0 +1,135 @@
+"""New tensors, copies and casts."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from lanewise.core.batched import Batched
+from lanewise.core.registry import lowering, rule
+from lanewise.core.tensor import Tensor
+from lanewise.core.trees import arguments_in
+from lanewise.ops.layout import any_batched, sizes_of
+from lanewise.ops.promotion import default_dtype_of
+from lanewise.ops.shapes import listed, with_memory_format
+
+CASTS = {
+    "bool": torch.bool,
+    "byte": torch.uint8,
+    "char": torch.int8,
+    "short": torch.int16,
+    "int": torch.int32,
+    "long": torch.int64,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+    "float": torch.float32,
+    "double": torch.float64,
+    "cfloat": torch.complex64,
+    "cdouble": torch.complex128,
+}
+
+
+@lowering("type_as")
+def _type_as(_: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
+    return input.to(other.device, other.dtype)
+
+
+@lowering("to")
+def _to_other(func: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not args or not isinstance(args[0], torch.Tensor):
+        return NotImplemented
+    return func(input, args[0].device, args[0].dtype, *args[1:], **kwargs)
+
+
+@rule("to", "type", "cpu", "cuda", "clone", "zeros_like", "ones_like", "empty_like", "full_like")
+@rule(*CASTS)
+def _convert(func: Any, input: Any, *args: Any, memory_format: Any = None, **kwargs: Any) -> Any:
+    if any_batched(args, kwargs):
+        return NotImplemented
+    data = func(input.data, *args, **kwargs)
+    if not isinstance(data, torch.Tensor):
+        return data
+    result = Batched(data, input.dims)
+    if memory_format in (None, torch.preserve_format):
+        return result
+    lane = torch.empty_strided(result.shape, result.strides, device="meta")
+    if lane.is_contiguous(memory_format=memory_format):
+        return result
+    return with_memory_format(result, memory_format)
+
+
+@rule("new_zeros", "new_ones", "new_empty", "new_full", fresh=True)
+def _new(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    if any_batched(args, kwargs):
+        return NotImplemented
+    given = (kwargs.pop("size"), *args) if "size" in kwargs else args
+    shape, rest = (given[0], given[1:]) if func.__name__ == "new_full" else (listed(given, {}), ())
+    return Batched(func(input.data, (*sizes_of(input.dims), *shape), *rest, **kwargs), input.dims)
+
+
+def _needing_grad(tensor: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    return tensor.requires_grad_() if options.get("requires_grad") else tensor
+
+
+@lowering("full")
+def _full(_: Any, size: Any, fill_value: Any, **options: Any) -> Any:
+    if not isinstance(fill_value, Tensor):
+        return NotImplemented
+    dtype = fill_value.dtype
+    kind = 0j if dtype.is_complex else 0.0 if dtype.is_floating_point else 0
+    default = dtype if dtype == torch.bool else default_dtype_of(kind)
+    device = options.get("device") or torch.get_default_device()
+    value = fill_value.detach().reshape(()).to(device, options.get("dtype") or default)
+    return _needing_grad(value.expand(tuple(size)).clone(), options)
+
+
+@lowering("full_like")
+def _full_like(_: Any, input: torch.Tensor, fill_value: Any, **options: Any) -> Any:
+    if not isinstance(fill_value, Tensor):
+        return NotImplemented
+    return _full(None, input.shape, fill_value, **_options_like(input, options))
+
+
+@lowering("new_full")
+def _new_full(_: Any, input: torch.Tensor, size: Any, fill_value: Any, **options: Any) -> Any:
+    if not isinstance(fill_value, Tensor):
+        return NotImplemented
+    return _full(None, size, fill_value, **_options_like(input, options))
+
+
+def _options_like(model: torch.Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    given = {key: option for key, option in options.items() if option is not None}
+    return {"dtype": model.dtype, "device": model.device, **given}
+
+
+@lowering("new_tensor")
+def _new_tensor(_: Any, input: torch.Tensor, data: Any, **options: Any) -> Any:
+    return torch.tensor(data, **_options_like(input, options))
+
+
+@lowering("tensor", "as_tensor", "asarray")
+def _from_data(func: Any, data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
+    if isinstance(data, torch.Tensor):
+        if func is torch.tensor:
+            data = data.detach()
+        copy = func is torch.tensor or bool(options.get("copy"))
+        return _needing_grad(data.to(device=device, dtype=dtype, copy=copy), options)
+    items = arguments_in(data)
+    if not any(isinstance(item, Tensor) for item in items):
+        return NotImplemented
+    if dtype is None:
+        dtypes = [x.dtype if torch.is_tensor(x) else torch.tensor(x).dtype for x in items]
+        dtype = reduce(torch.promote_types, dtypes)
+    device = device or torch.get_default_device()
+
+    def built(part: Any) -> torch.Tensor:
+        if isinstance(part, torch.Tensor):
+            if part.numel() != 1:
+                raise ValueError("only one element tensors can be converted to Python scalars")
+            return part.detach().reshape(()).to(device, dtype)
+        if isinstance(part, Sequence) and part:
+            return torch.stack([built(item) for item in part])
+        return torch.tensor(part, dtype=dtype, device=device)
+
+    return _needing_grad(built(data), options)

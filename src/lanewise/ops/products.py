@@ -1,0 +1,148 @@
+"""Products that are put off, so that a sum over them can be a matmul."""
+
+import math
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import torch
+
+from lanewise.core.batched import Batched, as_batched, dims_of
+from lanewise.core.dim import Dim
+from lanewise.core.registry import rule
+from lanewise.ops.contraction import Term, contract, without_autocast
+from lanewise.ops.layout import sizes_of
+from lanewise.ops.pointwise import pointwise
+
+MAX_FACTORS = 12
+
+
+class Product(Batched):
+    """``scale`` times the factors. They are copies, so a later write or grad mode is not seen."""
+
+    __slots__ = ("_data", "_shape", "factors", "scale")
+
+    def __init__(self, factors: list[Batched], scale: float, shape: torch.Size) -> None:
+        self.factors, self.scale, self._shape = factors, scale, shape
+        self.dims = dims_of(factors)
+        self._data: torch.Tensor | None = None
+
+    @property
+    def pending(self) -> bool:
+        return self._data is None
+
+    @property
+    def data(self) -> torch.Tensor:  # type: ignore[override]
+        if self._data is None:
+            with torch.enable_grad():
+                data = reduce(torch.mul, (x.aligned(self.dims, self.ndim) for x in self.factors))
+                self._data = (data if self.scale == 1 else data * self.scale).contiguous()
+        return self._data
+
+    @property
+    def shape(self) -> torch.Size:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.factors[0].dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.factors[0].device
+
+    @property
+    def requires_grad(self) -> bool:
+        if self._data is not None:
+            return self._data.requires_grad
+        return any(factor.requires_grad for factor in self.factors)
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return tuple(math.prod(self._shape[axis + 1 :]) for axis in range(self.ndim))
+
+    def summed(self, axes: Sequence[Dim | int]) -> Batched:
+        """The sum over some dims and non-negative positional axes."""
+        gone = set(axes)
+        dims = tuple(dim for dim in self.dims if dim not in gone)
+        kept = [axis for axis in range(self.ndim) if axis not in gone]
+        terms = [self._term(factor) for factor in self.factors]
+        with without_autocast(self.device):
+            data = contract(terms, [*dims, *kept])
+        return Batched(data if self.scale == 1 else data * self.scale, dims)
+
+    def _term(self, factor: Batched) -> Term:
+        """The factor with a label for each axis, less those along which it is broadcast."""
+        count, first = len(factor.dims), self.ndim - factor.ndim
+        stretched = [k for k, size in enumerate(factor.shape) if size != self._shape[first + k]]
+        data = factor.data.squeeze([count + k for k in stretched]) if stretched else factor.data
+        return data, [*factor.dims, *(first + k for k in range(factor.ndim) if k not in stretched)]
+
+
+def is_pending(value: Any) -> bool:
+    return type(value) is Product and value.pending
+
+
+def _factors_of(value: Batched) -> tuple[list[Batched], float]:
+    if not (isinstance(value, Product) and value.pending):
+        return [Batched(value.data.clone(), value.dims)], 1
+    if torch.is_grad_enabled():
+        return value.factors, value.scale
+    return [Batched(x.data.detach(), x.dims) for x in value.factors], value.scale
+
+
+def _scaled(product: Product, number: Any, *, divide: bool) -> Any:
+    # With any other number, scaling the sum would move a NaN or an overflow.
+    if type(number) not in (int, float) or not 1e-6 < abs(number) < 1e6:
+        return NotImplemented
+    factors, scale = _factors_of(product)
+    return Product(factors, scale / number if divide else scale * number, product.shape)
+
+
+def _deferred(left: Any, right: Any) -> Any:
+    if not isinstance(right, Batched | torch.Tensor):
+        return _scaled(left, right, divide=False) if is_pending(left) else NotImplemented
+    if not isinstance(left, Batched | torch.Tensor):
+        return _deferred(right, left)
+    left, right = as_batched(left), as_batched(right)
+    some, others = set(left.dims), set(right.dims)
+    if not (is_pending(left) or is_pending(right) or (some - others and others - some)):
+        return NotImplemented
+    if left.dtype != right.dtype or left.device != right.device:
+        return NotImplemented
+    if not (left.dtype.is_floating_point or left.dtype.is_complex):
+        return NotImplemented
+    shape = _broadcast_shape(left.shape, right.shape)
+    if shape is None or 0 in shape or 0 in sizes_of((*left.dims, *right.dims)):
+        return NotImplemented
+    (factors, scale), (more, more_scale) = _factors_of(left), _factors_of(right)
+    if len(factors) + len(more) > MAX_FACTORS:
+        return NotImplemented
+    return Product([*factors, *more], scale * more_scale, shape)
+
+
+def _broadcast_shape(one: torch.Size, other: torch.Size) -> torch.Size | None:
+    if one == other:
+        return one
+    rank = max(len(one), len(other))
+    pairs = list(zip(*((1,) * (rank - len(s)) + tuple(s) for s in (one, other)), strict=True))
+    if any(a != b and 1 not in (a, b) for a, b in pairs):
+        return None
+    return torch.Size(b if a == 1 else a for a, b in pairs)
+
+
+@rule("mul", "multiply", "__mul__", "__rmul__", fresh=True)
+def _multiply(func: Any, *args: Any, **kwargs: Any) -> Any:
+    result = NotImplemented if kwargs else _deferred(*args)
+    return pointwise(func, *args, **kwargs) if result is NotImplemented else result
+
+
+@rule("div", "divide", "true_divide", "__truediv__", fresh=True)
+def _divide(func: Any, *args: Any, **kwargs: Any) -> Any:
+    scalable = not kwargs and is_pending(args[0])
+    result = _scaled(args[0], args[1], divide=True) if scalable else NotImplemented
+    return pointwise(func, *args, **kwargs) if result is NotImplemented else result

@@ -1,0 +1,212 @@
+"""Ops that rearrange elements without looking at them."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import torch
+
+from lanewise.core.batched import Batched, as_batched, dims_of
+from lanewise.core.reading import repack
+from lanewise.core.registry import lowering, op_of, rule
+from lanewise.core.tensor import Tensor
+from lanewise.core.torch_private import no_torch_function
+from lanewise.ops.layout import any_batched, data_axis, labelled, lane_axis, sizes_of
+from lanewise.ops.metadata import lane_like
+from lanewise.ops.signatures import AXIS_KEYWORDS, signature_of
+
+
+def listed(args: tuple, kwargs: dict[str, Any]) -> list:
+    """Sizes or axes, whether they were passed one by one or as a sequence."""
+    given = (*args, *kwargs.values())
+    return list(given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given)
+
+
+@lowering("view_as", "reshape_as", "expand_as")
+def _like_other(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
+    return getattr(input, func.__name__.removesuffix("_as"))(other.shape)
+
+
+@lowering("view", "reshape", "flatten", "ravel", "contiguous")
+def _by_layout(_: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Whether these give a view or a copy depends on strides, which must be one lane's."""
+    repack(input)
+    return NotImplemented
+
+
+@rule("view", "reshape")
+def _reshape(func: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    shape = listed(args, kwargs)
+    if any_batched(shape):
+        return NotImplemented
+    if shape and isinstance(shape[0], torch.dtype):
+        same_width = shape[0].itemsize == value.dtype.itemsize
+        return Batched(value.data.view(shape[0]), value.dims) if same_width else NotImplemented
+    total, known = value.shape.numel(), prod(size for size in shape if size != -1)
+    resolved = [total // known if size == -1 and known else size for size in shape]
+    if prod(resolved) != total or shape.count(-1) > 1 or min(resolved, default=0) < 0:
+        raise RuntimeError(f"shape '{shape}' is invalid for input of size {total}")
+    return Batched(func(value.data, (*sizes_of(value.dims), *resolved)), value.dims)
+
+
+@rule("flatten", "ravel")
+def _flatten(func: Any, value: Batched, start_dim: int = 0, end_dim: int = -1) -> Any:
+    if func.__name__ == "ravel":
+        value = _contiguous(None, value)
+    first, last = data_axis(value, start_dim), data_axis(value, end_dim)
+    data = value.data.flatten(first, last) if value.ndim else value.data.unsqueeze(-1)
+    return Batched(data, value.dims)
+
+
+@rule("contiguous")
+def _contiguous(_: Any, value: Batched, memory_format: Any = torch.contiguous_format) -> Any:
+    lane = torch.empty_strided(value.shape, value.strides, device="meta")
+    if lane.is_contiguous(memory_format=memory_format):
+        return value
+    return with_memory_format(value, memory_format)
+
+
+def with_memory_format(value: Batched, memory_format: torch.memory_format) -> Batched:
+    """A copy in which each lane has the format."""
+    count = len(value.dims)
+    if memory_format == torch.contiguous_format:
+        return Batched(value.data.clone(memory_format=memory_format), value.dims)
+    torch.empty(value.shape, device="meta", memory_format=memory_format)  # checks the rank
+    data = value.data.movedim(count + 1, -1).clone(memory_format=torch.contiguous_format)
+    return Batched(data.movedim(-1, count + 1), value.dims)
+
+
+@rule("expand", "broadcast_to")
+def _expand(_: Any, value: Any, *args: Any, implicit: bool = False, **kwargs: Any) -> Any:
+    shape = listed(args, kwargs)
+    if any_batched(shape) or len(shape) < value.ndim or -1 in shape[: len(shape) - value.ndim]:
+        return NotImplemented
+    data = value.aligned(value.dims, len(shape))
+    return Batched(data.expand((*sizes_of(value.dims), *shape)), value.dims)
+
+
+@lowering("broadcast_tensors")
+def _broadcast_tensors(_: Any, *args: Any) -> Any:
+    tensors = listed(args, {})
+    with no_torch_function():
+        blanks = torch.broadcast_tensors(*(torch.empty(()).expand(x.shape) for x in tensors))
+    return tuple(x.expand(blank.shape) for x, blank in zip(tensors, blanks, strict=True))
+
+
+@rule("repeat", fresh=True)
+def _repeat(_: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    times = listed(args, kwargs)
+    if any_batched(times) or len(times) < value.ndim:
+        return NotImplemented
+    data = value.aligned(value.dims, len(times))
+    return Batched(data.repeat(*[1] * len(value.dims), *times), value.dims)
+
+
+@rule("permute", "flip")
+def _with_listed_axes(func: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    axes = listed(args, kwargs)
+    if any_batched(axes) or not value.ndim:
+        return NotImplemented
+    leading = range(len(value.dims)) if func.__name__ == "permute" else ()
+    return Batched(func(value.data, (*leading, *(data_axis(value, a) for a in axes))), value.dims)
+
+
+@rule("T", "t", "mT")
+def _reversed_axes(func: Any, value: Batched) -> Any:
+    name, count = op_of(func).name, len(value.dims)
+    if name == "mT":
+        return Batched(value.data.mT, value.dims) if value.ndim >= 2 else NotImplemented
+    if value.ndim > 2:
+        return NotImplemented
+    data = value.data.transpose(count, -1) if value.ndim == 2 else value.data.view_as(value.data)
+    return Batched(data, value.dims)
+
+
+@rule("unsqueeze")
+def _unsqueeze(_: Any, value: Any, dim: Any) -> Any:
+    if not isinstance(dim, int):
+        return NotImplemented
+    return Batched(value.data.unsqueeze(data_axis(value, dim, extra=1)), value.dims)
+
+
+@rule("squeeze")
+def _squeeze(_: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    axes = listed(args, kwargs) if args or kwargs else range(value.ndim)
+    if any_batched(axes):
+        return NotImplemented
+    positions = [data_axis(value, axis) for axis in axes]
+    return Batched(value.data.squeeze(positions if value.ndim else ()), value.dims)
+
+
+# For those whose axes have defaults: the position and default of each.
+_DEFAULT_AXES = {
+    **dict.fromkeys(("split", "split_with_sizes", "chunk", "tensor_split"), ((2, "dim", 0),)),
+    "unbind": ((1, "dim", 0),),
+    "diagonal": ((2, "dim1", 0), (3, "dim2", 1)),
+}
+
+
+@rule(
+    *"transpose swapaxes swapdims movedim moveaxis select narrow unflatten unfold".split(),
+    *_DEFAULT_AXES,
+)
+def _with_shifted_axes(func: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
+    if any_batched(args, kwargs) or not value.ndim:
+        return NotImplemented
+    for position, key, default in _DEFAULT_AXES.get(func.__name__, ()):
+        if len(args) < position and "axis" not in kwargs:
+            kwargs.setdefault(key, default)
+
+    def shifted(axes: Any) -> Any:
+        if isinstance(axes, Sequence):
+            return [data_axis(value, axis) for axis in axes]
+        return data_axis(value, int(axes))
+
+    positions = signature_of(func).axis_positions
+    moved = [shifted(arg) if k in positions else arg for k, arg in enumerate(args, 1)]
+    options = {key: shifted(arg) if key in AXIS_KEYWORDS else arg for key, arg in kwargs.items()}
+    return labelled(func(value.data, *moved, **options), value.dims)
+
+
+@rule("cat", "concat", "concatenate", "stack", fresh=True)
+def _join(func: Any, tensors: Any, dim: Any = 0, axis: Any = None) -> Any:
+    values, stacking = list(map(as_batched, tensors)), func.__name__ == "stack"
+    dims, rank = dims_of(values), max(value.ndim for value in values)
+    if any(value.ndim != rank for value in values) or not (rank or stacking):
+        return NotImplemented
+    position = len(dims) + lane_axis(int(dim if axis is None else axis), rank + stacking)
+    return Batched(func([value.expanded(dims) for value in values], position), dims)
+
+
+@rule("tril", "triu", "tril_", "triu_")
+def _triangle(func: Any, value: Any, diagonal: Any = 0) -> Any:
+    if isinstance(diagonal, Batched) or value.ndim < 2:
+        return NotImplemented
+    return Batched(func(value.data, diagonal), value.dims)
+
+
+@rule("real", "imag", "conj", "resolve_conj", "resolve_neg", "view_as_real", "detach", "positive")
+def _same_axes(func: Any, value: Batched) -> Any:
+    return Batched(func(value.data), value.dims)
+
+
+@lowering("squeeze_", "unsqueeze_", "transpose_", "swapaxes_", "swapdims_", "t_", "detach_")
+def _of_metadata_alone(func: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(input, Tensor):
+        with no_torch_function():
+            return func(input, *args, **kwargs)
+    input._become(getattr(input, func.__name__[:-1])(*args, **kwargs))
+    return input
+
+
+@lowering("resize_", "resize_as_")
+def _resize(func: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    with no_torch_function():
+        if not isinstance(input, Tensor):
+            return func(input, *map(lane_like, args), **kwargs)
+    shape = args[0].shape if func.__name__ == "resize_as_" else listed(args, {})
+    flat, count = input.reshape(-1), prod(shape)
+    if count > flat.numel():
+        flat = torch.cat([flat, flat.new_zeros(count - flat.numel())])
+    input._become(flat[:count].view(tuple(shape)))  # type: ignore[arg-type]
+    return input
