@@ -1,6 +1,7 @@
 """Write PyTorch code for one example; batch it, differentiate it and compile it."""
 
 import lanewise.control.eager
+import lanewise.core.custom_functions
 import lanewise.ops  # noqa: F401 (these register the interpreter and the rules)
 from lanewise.control.functional import cond, scan, switch, while_loop
 from lanewise.core.dim import Dim
@@ -9,6 +10,8 @@ from lanewise.core.errors import DimensionBindError, DimensionMismatchError, Fal
 from lanewise.core.naming import dimlists, dims
 from lanewise.core.tensor import Tensor
 from lanewise.ops.dim_functions import cat, index, softmax, split, stack
+from lanewise.transforms.gradients import grad, grad_and_value, jvp, vjp
+from lanewise.transforms.jacobians import hessian, jacfwd, jacrev
 from lanewise.transforms.vmap import vmap
 
 __all__ = [
@@ -22,12 +25,19 @@ __all__ = [
     "cond",
     "dimlists",
     "dims",
+    "grad",
+    "grad_and_value",
+    "hessian",
     "index",
+    "jacfwd",
+    "jacrev",
+    "jvp",
     "scan",
     "softmax",
     "split",
     "stack",
     "switch",
+    "vjp",
     "vmap",
     "while_loop",
 ]

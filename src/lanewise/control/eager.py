@@ -49,6 +49,9 @@ class Eager:
         with no_torch_function():
             return agreed_value(value)
 
+    def linearize(self, fn: Any, primals: Sequence[torch.Tensor]) -> None:
+        return None
+
     def prepare(self, fn: Any) -> Any:
         return fn
 

@@ -50,7 +50,8 @@ def _bits(data: torch.Tensor) -> torch.Tensor:
 def running_frames(dims: Sequence[Dim]) -> list[Frame]:
     """The vmaps, outermost first, that could regroup lanes along these dims."""
     roots = set(roots_of(dims))
-    return [frame for frame in current_scope().frames if frame.dim in roots and frame.dim.size > 1]
+    frames = current_scope().frames
+    return [f for f in frames if f.running and f.dim in roots and f.dim.size > 1]
 
 
 def regroup(marks: Batched, reason: str) -> None:
@@ -93,5 +94,6 @@ def go_lane_by_lane(dims: Sequence[Dim], reason: str) -> None:
     """
     roots = set(roots_of(dims))
     for frame in current_scope().frames:
-        if frame.dim in roots and frame.dim.size and not (frame.dim.size == 1 and frame.draws):
+        size = frame.dim.size
+        if frame.running and frame.dim in roots and size and not (size == 1 and frame.draws):
             frame.diverge(None, reason)

@@ -173,8 +173,12 @@ def _call_writing(op: Op, func: Any, args: tuple, kwargs: dict[str, Any], scope:
             raise
 
     if isinstance(target, Tensor):
+        if target._applications:
+            read(target, scope.lanes)
         cell, views = target._cell, target._views
     else:
         cell, views = Cell(Batched(target, ()), None), ()
     write(cell, views, varying, scope, change)
+    if isinstance(target, Tensor):
+        target._show_requires_grad()
     return None if outcome is None else target

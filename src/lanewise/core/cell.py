@@ -18,12 +18,16 @@ class Cell:
     it is None for memory borrowed from a plain tensor, which can neither move nor grow.
     """
 
-    __slots__ = ("__weakref__", "scope", "twins", "value", "version")
+    __slots__ = ("__weakref__", "gathered", "scope", "twins", "unpacked", "value", "version")
 
     def __init__(self, value: Any, scope: Scope | None) -> None:
         self.value = value
         self.scope = scope
         self.version = 0
+        # For torch.autograd.grad: if a branch has read the cell, and the version and value that
+        # repacking replaced.
+        self.gathered = False
+        self.unpacked: tuple[int, Any] | None = None
         self.twins: tuple[weakref.ref, ...] = ()
 
     def entangle(self, original: Any) -> None:

@@ -10,12 +10,13 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lanewise.core import stand_in
+from lanewise.core.aten_door import belongs_to_transform, leave_to_the_loop, step_aside
 from lanewise.core.composites import opened
 from lanewise.core.registry import Op, op_of
 from lanewise.core.scope import Scope, ambient, current_scope
 from lanewise.core.stand_in import StandIn
 from lanewise.core.tensor import Tensor
-from lanewise.core.torch_private import function_modes, functorch_level
+from lanewise.core.torch_private import function_modes, functorch_level, transforms_are_running
 from lanewise.core.trees import arguments_in
 
 _all_ordinary = frozenset(
@@ -25,6 +26,8 @@ _all_ordinary = frozenset(
 
 def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     op = op_of(func)
+    if transforms_are_running() and belongs_to_transform(args, kwargs):
+        return step_aside(op, func, args, kwargs)
     if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
         result = _lowered(op, func, args, kwargs)
         if result is not NotImplemented:
@@ -44,6 +47,8 @@ def _lowered(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
                 return lower(op, func, args, kwargs)
     if kwargs.get("out") is not None:
         return _into(func, args, kwargs)
+    if kwargs.get("requires_grad") and not op.writes:
+        return func(*args, **{**kwargs, "requires_grad": False}).requires_grad_()
     if kwargs.get("inplace"):
         # On a clone, since the gradient may need the input that is about to be overwritten.
         return args[0].copy_(func(args[0].clone(), *args[1:], **{**kwargs, "inplace": False}))
@@ -76,6 +81,9 @@ class _Catcher(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         op, kwargs = op_of(func), kwargs or {}
+        if transforms_are_running() and belongs_to_transform(args, kwargs):
+            with self:
+                return step_aside(op, func, args, kwargs)
         if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
             # Torch takes the mode off while it runs, but the calls of a lowering must be caught too.
             with self:
@@ -91,9 +99,10 @@ class entering:
     __slots__ = ("_mode", "_scope", "_token")
 
     def __init__(self, **changes: Any) -> None:
-        self._scope = replace(
-            current_scope(), catching=True, functorch_level=functorch_level(), **changes
-        )
+        outer, level = current_scope(), functorch_level()
+        if level > outer.functorch_level:
+            leave_to_the_loop("a vmap or a branch starts")
+        self._scope = replace(outer, catching=True, functorch_level=level, **changes)
 
     def __enter__(self) -> Scope:
         self._token = ambient.set(self._scope)

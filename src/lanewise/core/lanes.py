@@ -79,6 +79,7 @@ class Lanes:
         value = cell.value
         if self.hidden.isdisjoint(value.dims):
             return value
+        cell.gathered = True
         stamp = (cell.version, write_count(value.data))
         known = self._gathers.get(cell)
         if known is None or known[0] != stamp:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +16,8 @@ from lanewise.core.scope import Scope, current_scope
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import arguments_in, map_arguments
+
+on_reading_marked: Callable[[Tensor], None]  # set by custom_functions
 
 
 def value_of(tensor: torch.Tensor) -> Batched:
@@ -42,6 +45,9 @@ def read(tensor: Tensor, lanes: Lanes | None) -> Batched:
     at_home = tensor._lanes is lanes
     if at_home and tensor._stamp == cell.version:
         return tensor._value
+    if tensor._applications:
+        on_reading_marked(tensor)
+        cell, at_home = tensor._cell, tensor._lanes is lanes
     if not isinstance(cell.value, Batched):
         raise RuntimeError(
             "this tensor was made while a function was being traced and has no values; "
@@ -51,7 +57,7 @@ def read(tensor: Tensor, lanes: Lanes | None) -> Batched:
     check_in_scope(value, lanes)
     for view in tensor._views:
         value = narrowed(apply_view(view, value, lanes), lanes)
-    if at_home:
+    if at_home and not tensor._applications:
         tensor._value, tensor._stamp = value, cell.version
     return value
 
@@ -123,6 +129,7 @@ def repack(tensor: torch.Tensor) -> None:
             with torch.enable_grad():
                 cell.value = value.packed()
             cell.version += 1
+            cell.unpacked = cell.version, value
 
 
 def _dense(value: Batched) -> bool:

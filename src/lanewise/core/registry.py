@@ -40,6 +40,7 @@ class Op:
     write_back: Handler | None = None
     writes: bool = False
     random: bool = False
+    draws_in_place: bool = False
     fresh: bool = False  # the result never aliases an argument
     primitive: bool = False  # the function is ours, so the rule runs for plain tensors too
 

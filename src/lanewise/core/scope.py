@@ -37,6 +37,9 @@ class Interpreter(Protocol):
     def agreed(self, tensor: torch.Tensor) -> torch.Tensor:
         """The plain value that the tensor has in all live lanes; regroups them until it has one."""
 
+    def linearize(self, fn: Any, primals: Sequence[torch.Tensor]) -> Any:
+        """What stands in for ``transforms.Linearization``, or None if torch's autograd will do."""
+
     def prepare(self, fn: Any) -> Any:
         """The form in which to run a function of the user's."""
 

@@ -10,10 +10,12 @@ import torch
 from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell, View
 from lanewise.core.lanes import Lanes, roots_of
-from lanewise.core.torch_private import make_wrapper
+from lanewise.core.torch_private import forward_grad_enabled, make_wrapper, no_torch_function
 
 if TYPE_CHECKING:
     from lanewise.core.dim import Dim
+
+on_made_in_forward: Callable[[Tensor], None]  # set by custom_functions
 
 
 class Tensor(torch.Tensor):
@@ -26,6 +28,7 @@ class Tensor(torch.Tensor):
     _value: Any
     _lanes: Lanes | None
     _stamp: int
+    _applications: tuple = ()  # the autograd.Functions whose output this may be
 
     _dispatch: Callable[[Any, tuple, dict[str, Any]], Any]
 
@@ -75,6 +78,13 @@ class Tensor(torch.Tensor):
         """Takes on the other's identity, for ops such as ``squeeze_`` that change no element."""
         self._cell, self._views, self._value = other._cell, other._views, other._value
         self._lanes, self._stamp = other._lanes, other._stamp
+        self._show_requires_grad()
+
+    def _show_requires_grad(self) -> None:
+        """After a write. ``Function.apply`` asks the wrapper, without telling us."""
+        with no_torch_function():
+            if self._cell.value.requires_grad and not self._views and self.is_leaf:
+                self.requires_grad_()
 
 
 def make_tensor(value: Any, cell: Cell, views: tuple[View, ...], lanes: Lanes | None) -> Tensor:
@@ -94,4 +104,6 @@ def make_tensor(value: Any, cell: Cell, views: tuple[View, ...], lanes: Lanes | 
     )
     tensor._cell, tensor._views, tensor._value = cell, views, value
     tensor._lanes, tensor._stamp = lanes, cell.version
+    if not forward_grad_enabled() and not torch.is_inference_mode_enabled():
+        on_made_in_forward(tensor)
     return tensor

@@ -13,6 +13,7 @@ make_wrapper = torch.Tensor._make_wrapper_subclass
 shares_storage = torch._C._is_alias_of
 function_modes = torch.overrides._get_current_function_mode_stack
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
+transforms_are_running = torch._C._are_functorch_transforms_active
 jit_is_tracing = torch._C._is_tracing
 pytree_nodes: dict[Any, Any] = _pytree.SUPPORTED_NODES
 
@@ -61,3 +62,40 @@ def vmap_without_loops() -> Iterator[None]:
         with _strict_lock:
             _strict_vmaps -= 1
             torch._C._functorch._set_vmap_fallback_enabled(not _strict_vmaps)
+
+
+running_autograd_node = torch._C._current_autograd_node
+enabling_forward_grad = torch.autograd.forward_ad._set_fwd_grad_enabled
+
+_USUALLY_EXCLUDED = torch._C._dispatch_tls_local_exclude_set()
+
+
+def above_autograd() -> Any:
+    """A context that undoes, within ``__torch_dispatch__``, the descent below autograd."""
+    return torch._C._ForceDispatchKeyGuard(
+        torch._C._dispatch_tls_local_include_set(), _USUALLY_EXCLUDED
+    )
+
+
+def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    """What lies under the wrappers of ``torch.func`` transforms."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def forward_mode_is_on() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def tracked(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor with the same values that requires grad, also inside a ``torch.func`` transform."""
+    if not transforms_are_running() and not forward_mode_is_on():
+        return (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()
+    zero = tensor.new_zeros(())
+    was_allowed = torch._C._functorch.get_inplace_requires_grad_allowed()
+    torch._C._functorch.set_inplace_requires_grad_allowed(True)
+    try:
+        return tensor - zero.requires_grad_()
+    finally:
+        torch._C._functorch.set_inplace_requires_grad_allowed(was_allowed)

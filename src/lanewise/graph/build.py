@@ -39,7 +39,9 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
         if shape == result:
             continue
         rank = max(len(shape), len(result))
-        pairs = list(zip(*((1,) * (rank - len(s)) + tuple(s) for s in (result, shape)), strict=True))
+        pairs = list(
+            zip(*((1,) * (rank - len(s)) + tuple(s) for s in (result, shape)), strict=True)
+        )
         if any(a != b and 1 not in (a, b) for a, b in pairs):
             raise RuntimeError(f"the shapes {result} and {tuple(shape)} do not broadcast")
         result = tuple(b if a == 1 else a for a, b in pairs)
@@ -186,9 +188,7 @@ class Builder:
     def random(self, distribution: str, kind: Type) -> Node:
         return self.add("random", [], kind, kind=distribution)
 
-    def call(
-        self, call: Callable[..., Any], xs: Sequence[Node], kind: Type, **params: Any
-    ) -> Node:
+    def call(self, call: Callable[..., Any], xs: Sequence[Node], kind: Type, **params: Any) -> Node:
         """``random=True`` marks a call that draws for each lane of its result."""
         return self.add("call", xs, kind, **{"call": call, "name": _name(call), **params})
 

@@ -91,7 +91,9 @@ class _Printer:
             return ":".join(parts if parts[2] else parts[:2])
         if isinstance(value, tuple | list):
             items = ", ".join(self._value(item, operands) for item in value)
-            text = f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            text = (
+                f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+            )
         else:
             text = "..." if value is Ellipsis else repr(value)
         is_long = len(text) > _LONGEST_VALUE and "%" not in text

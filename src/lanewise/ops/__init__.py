@@ -1,18 +1,26 @@
 """How each torch call acts on tensors with dims. Importing a module registers its rules."""
 
 from lanewise.ops import (  # noqa: F401
+    aten,
+    attention,
+    autograd,
     creation,
     dim_arguments,
     fallback,
     gathers,
     indexing,
+    layers,
+    linalg,
+    losses,
     matmul,
     metadata,
     methods,
+    norms,
     pointwise,
     products,
     python_values,
     random,
+    recurrent,
     reductions,
     shapes,
 )

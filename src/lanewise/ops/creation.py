@@ -68,10 +68,6 @@ def _new(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
     return Batched(func(input.data, (*sizes_of(input.dims), *shape), *rest, **kwargs), input.dims)
 
 
-def _needing_grad(tensor: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
-    return tensor.requires_grad_() if options.get("requires_grad") else tensor
-
-
 @lowering("full")
 def _full(_: Any, size: Any, fill_value: Any, **options: Any) -> Any:
     if not isinstance(fill_value, Tensor):
@@ -81,7 +77,7 @@ def _full(_: Any, size: Any, fill_value: Any, **options: Any) -> Any:
     default = dtype if dtype == torch.bool else default_dtype_of(kind)
     device = options.get("device") or torch.get_default_device()
     value = fill_value.detach().reshape(()).to(device, options.get("dtype") or default)
-    return _needing_grad(value.expand(tuple(size)).clone(), options)
+    return value.expand(tuple(size)).clone()
 
 
 @lowering("full_like")
@@ -114,7 +110,7 @@ def _from_data(func: Any, data: Any, dtype: Any = None, device: Any = None, **op
         if func is torch.tensor:
             data = data.detach()
         copy = func is torch.tensor or bool(options.get("copy"))
-        return _needing_grad(data.to(device=device, dtype=dtype, copy=copy), options)
+        return data.to(device=device, dtype=dtype, copy=copy)
     items = arguments_in(data)
     if not any(isinstance(item, Tensor) for item in items):
         return NotImplemented
@@ -132,4 +128,4 @@ def _from_data(func: Any, data: Any, dtype: Any = None, device: Any = None, **op
             return torch.stack([built(item) for item in part])
         return torch.tensor(part, dtype=dtype, device=device)
 
-    return _needing_grad(built(data), options)
+    return built(data)

@@ -40,14 +40,18 @@ class _Gather:
         return Batched(_moved(data, len(self.picked), len(self.dims), self.rank), self.dims)
 
     def write(self, value: Batched, *, accumulate: bool = False) -> None:
-        data = _moved(value.aligned(self.dims, self.ndim), len(self.dims), len(self.picked), self.rank)
+        data = _moved(
+            value.aligned(self.dims, self.ndim), len(self.dims), len(self.picked), self.rank
+        )
         self.data.index_put_(self.index, data.clone(), accumulate)
 
 
 def _moved(data: torch.Tensor, source: int, destination: int, count: int) -> torch.Tensor:
     if source == destination or not count:
         return data
-    return data.movedim([*range(source, source + count)], [*range(destination, destination + count)])
+    return data.movedim(
+        [*range(source, source + count)], [*range(destination, destination + count)]
+    )
 
 
 def check_in_range(base: Batched, indices: Sequence[Value]) -> None:

@@ -48,7 +48,11 @@ def as_index(entry: Any) -> Any:
     if type(entry) in _CONSTANTS or isinstance(entry, slice):
         return entry
     if not isinstance(entry, torch.Tensor):
-        if hasattr(entry, "__index__") and not isinstance(entry, bool) and not getattr(entry, "ndim", 0):
+        if (
+            hasattr(entry, "__index__")
+            and not isinstance(entry, bool)
+            and not getattr(entry, "ndim", 0)
+        ):
             return entry.__index__()
         empty = isinstance(entry, Sequence) and not entry
         entry = torch.tensor(entry, dtype=torch.int64 if empty else None)
@@ -174,6 +178,8 @@ def _set(_: Any, tensor: torch.Tensor, index: Any, value: Any) -> None:
         selection.view.masked_fill_(mask, value.reshape(()))
     else:
         assign(selection.gathered(pick), value)
+    if isinstance(tensor, Tensor):
+        tensor._show_requires_grad()
 
 
 def assign(target: torch.Tensor, value: torch.Tensor) -> None:

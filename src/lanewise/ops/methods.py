@@ -42,7 +42,9 @@ def _operator(func: Callable[..., Any]) -> Callable[..., Any]:
     operands = (torch.Tensor, int, float, StandIn)
 
     def method(self: Tensor, other: Any) -> Any:
-        return dispatch(func, (self, other), {}) if isinstance(other, operands) else func(self, other)
+        return (
+            dispatch(func, (self, other), {}) if isinstance(other, operands) else func(self, other)
+        )
 
     return method
 

@@ -137,7 +137,9 @@ def _spelled_where(func: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) + len(kwargs) == 1:
         return torch.nonzero(*args, *kwargs.values(), as_tuple=True)
     if kwargs:
-        return torch.where(*args, *(kwargs[k] for k in ("condition", "input", "other")[len(args) :]))
+        return torch.where(
+            *args, *(kwargs[k] for k in ("condition", "input", "other")[len(args) :])
+        )
     return NotImplemented
 
 

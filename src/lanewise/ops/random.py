@@ -16,6 +16,10 @@ from lanewise.ops.shapes import listed
 
 Dims = tuple[Dim, ...]
 
+IN_PLACE_DRAWS = (
+    "uniform_ normal_ exponential_ cauchy_ log_normal_ geometric_ random_ bernoulli_".split()
+)
+
 for _name in """randperm native_dropout feature_dropout alpha_dropout feature_alpha_dropout rrelu
     rrelu_with_noise""".split():
     op_named(_name).random = True
@@ -94,9 +98,7 @@ def _sampled(_: Any, ambient: Dims, like: Value, method: Any, *args: Any, **kwar
     return Batched(method(blank, *args, **kwargs), dims)
 
 
-@lowering(
-    *"uniform_ normal_ exponential_ cauchy_ log_normal_ geometric_ random_ bernoulli_".split()
-)
+@lowering(*IN_PLACE_DRAWS, draws_in_place=True)
 def _in_place(func: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     given = (*args, *kwargs.values())
     if func.__name__ == "bernoulli_" and given and isinstance(given[0], torch.Tensor):

@@ -51,7 +51,9 @@ def _on_axes(func: Any, args: tuple, kwargs: dict, place: int | str, axes: Any) 
     result = func(*args, **kwargs)
     if ndim:
         return labelled(result, value.dims)
-    scalars = [x.reshape(value.data.shape) for x in ([result] if torch.is_tensor(result) else result)]
+    scalars = [
+        x.reshape(value.data.shape) for x in ([result] if torch.is_tensor(result) else result)
+    ]
     return labelled(scalars[0] if torch.is_tensor(result) else type(result)(scalars), value.dims)
 
 
@@ -96,7 +98,9 @@ def _over_one_or_all(func: Any, *args: Any, **kwargs: Any) -> Any:
     result = func(flat, dim=-1, **({"dtype": kwargs["dtype"]} if "dtype" in kwargs else {}))
     if keeps_axes(func, args, kwargs):
         ones = (..., *[None] * value.ndim)
-        result = result[ones] if torch.is_tensor(result) else type(result)([x[ones] for x in result])
+        result = (
+            result[ones] if torch.is_tensor(result) else type(result)([x[ones] for x in result])
+        )
     return labelled(result, value.dims)
 
 

@@ -7,10 +7,9 @@ computed by lane.
 from typing import Any
 
 import torch
-from torch.autograd.forward_ad import unpack_dual
 
-from lanewise.core.batched import Batched, dims_of
-from lanewise.core.torch_private import is_wrapped
+from lanewise.core.batched import Batched, as_batched, dims_of
+from lanewise.core.torch_private import forward_mode_is_on, functorch_level
 from lanewise.ops.layout import folded, unfolded
 
 
@@ -19,9 +18,7 @@ def unspread(value: Any) -> torch.Tensor | None:
     if not isinstance(value, Batched) or not value.dims or not value.requires_grad:
         return None
     data, count = value.data, len(value.dims)
-    if any(data.stride()[:count]) or not data.numel() or is_wrapped(data):
-        return None
-    if unpack_dual(data).tangent is not None:
+    if any(data.stride()[:count]) or not data.numel() or functorch_level() or forward_mode_is_on():
         return None
     return data.detach()[(0,) * count]
 
@@ -40,7 +37,7 @@ class _Linear(torch.autograd.Function):
         of_x = None
         if ctx.needs_input_grad[0]:
             # A second derivative must reach each lane's own weight.
-            of_x = _Linear.apply(grad, weight.mT) if torch.is_grad_enabled() else grad @ weight[0]
+            of_x = grad @ (weight if torch.is_grad_enabled() else weight[0])
         if weight.stride(1) < weight.stride(2):
             return of_x, _outer_sum(x, grad).mT
         return of_x, _outer_sum(grad, x)
@@ -57,3 +54,65 @@ def linear_of_shared(x: Batched, weight: Batched) -> Batched:
     matrix = rows.reshape(rows.shape[0], x.shape[:-1].numel(), x.shape[-1])
     data = _Linear.apply(matrix, folded(weight, dims))
     return unfolded(data.view(*rows.shape[:-1], weight.shape[0]), dims)
+
+
+class _Convolution(torch.autograd.Function):
+    """``x`` is lanes by items by channels and so on; ``weight`` has the lanes first too."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, groups: int, geometry: tuple
+    ) -> Any:
+        ctx.save_for_backward(x, weight)
+        ctx.groups, ctx.geometry = groups, geometry
+        data = torch.convolution(x.flatten(0, 1), weight[0], None, *geometry, groups)
+        return data.unflatten(0, x.shape[:2]).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple:
+        x, weight = (saved.to(grad.dtype) for saved in ctx.saved_tensors)
+        lanes, of_x = len(x), None
+        by_lane = ctx.needs_input_grad[0] and torch.is_grad_enabled()  # as in _Linear
+
+        def gradients(*tensors: torch.Tensor, groups: int, wanted: list[bool]) -> tuple:
+            backward = torch.ops.aten.convolution_backward
+            return backward(*tensors, None, *ctx.geometry, groups, [*wanted, False])
+
+        # With lanes as groups of channels, each gets a gradient of its own.
+        grouped = (t.transpose(0, 1).flatten(1, 2) for t in (grad, x))
+        kernels = weight.flatten(0, 1)
+        found = gradients(*grouped, kernels, groups=ctx.groups * lanes, wanted=[by_lane, True])
+        if by_lane:
+            of_x = found[0].unflatten(1, (lanes, -1)).transpose(0, 1)
+        elif ctx.needs_input_grad[0]:
+            items = grad.flatten(0, 1), x.flatten(0, 1), weight[0]
+            of_x = gradients(*items, groups=ctx.groups, wanted=[True, False])[0].view(x.shape)
+        return of_x, found[1].view(weight.shape), None, None
+
+
+def convolution_of_shared(
+    x: Batched,
+    weight: Batched,
+    bias: Any = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    rank, dims = weight.ndim - 2, dims_of((x, weight, bias))
+    if isinstance(padding, str) or x.ndim - rank not in (1, 2) or not x.data.numel():
+        return NotImplemented
+    steps = [[k] * rank if isinstance(k, int) else list(k) for k in (stride, padding, dilation)]
+    items = folded(x, dims)
+    single = x.ndim == rank + 1
+    data = _Convolution.apply(
+        items[:, None] if single else items,
+        folded(weight, dims),
+        groups,
+        (*steps, False, [0] * rank),
+    )
+    result = unfolded(data[:, 0] if single else data, dims)
+    if bias is None:
+        return result
+    addend = as_batched(bias).aligned(dims, result.ndim - rank).to(data.dtype)
+    return Batched(result.data + addend[(..., *[None] * rank)], dims)

@@ -14,7 +14,9 @@ from lanewise.core.trees import check_depth, take_apart
 Visit = Callable[[Any, int | None, str], Any]
 
 
-def map_with_axes(visit: Visit, tree: Any, axes: Any, option: str, path: str, depth: int = 0) -> Any:
+def map_with_axes(
+    visit: Visit, tree: Any, axes: Any, option: str, path: str, depth: int = 0
+) -> Any:
     """The tree with ``visit(leaf, axis, path)`` for each leaf. An int covers a whole subtree; so
     does None, whose subtree is visited as one leaf."""
     if axes is None:
@@ -56,7 +58,9 @@ class Inputs:
                 f"not {describe(in_dims)}"
             )
         if not args:
-            raise ValueError("vmap needs a positional argument to map over; keywords are not mapped")
+            raise ValueError(
+                "vmap needs a positional argument to map over; keywords are not mapped"
+            )
         self._args, self._in_dims = args, in_dims
         self._numbers: dict[tuple[int, int], int] = {}
         self._sizes: dict[int, str] = {}

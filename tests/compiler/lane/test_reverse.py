@@ -69,7 +69,10 @@ def test_newton_s_method_needs_no_tape_and_no_sums():
 def test_state_of_mixed_types(either_way):
     def function(b, x, y):
         def step(u, v):
-            return [u * 0.5 + b.apply("sin", v).cast(F32) * x, v + b.apply("square", u.cast(F64) * y)]
+            return [
+                u * 0.5 + b.apply("sin", v).cast(F32) * x,
+                v + b.apply("square", u.cast(F64) * y),
+            ]
 
         return while_loop(b, [x, y], lambda u, v: v < 3, step)
 
@@ -156,7 +159,9 @@ def test_reductions_with_ties_and_zeros(op, first, function):
     weight, g = torch.tensor(0.5, requires_grad=True), torch.randn(20)
     program = build(reduction(op, first), [x, weight, g], 1, [INT])
     expected = torch.autograd.grad(function((x * weight).flatten(1), 1), [x, weight], g)
-    torch.testing.assert_close(gradients(program, [20], [x, weight, g], [0, 1], [2], [6]), [*expected])
+    torch.testing.assert_close(
+        gradients(program, [20], [x, weight, g], [0, 1], [2], [6]), [*expected]
+    )
     backward = backward_of(program, [0, 1], [2])
     assert ("push" in ops(backward)) == (op == "mul")
     assert buffer_uses(backward)[3] == "store"

@@ -128,5 +128,3 @@ def _flows(statement: Statement) -> Iterator[tuple[Value, Value]]:
                 yield body.params[slot], results[slot]
     elif results and op not in FLAT:
         yield from ((arg, results[0]) for arg in args)
-
-

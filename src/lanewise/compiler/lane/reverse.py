@@ -129,7 +129,9 @@ class _Reverser(Rewriter):
             self.rewind(statement, cotangents)
         elif (result := statement.results[0]) in cotangents and op != "load":
             g, y = cotangents.pop(result), self.copies[result]
-            self.add(cotangents, statement.args, [g, g] if op == ATTACH else pull_back(op, g, y, args))
+            self.add(
+                cotangents, statement.args, [g, g] if op == ATTACH else pull_back(op, g, y, args)
+            )
 
     def drain(self, sink: Sink, total: Scalar) -> None:
         op, buffer = self.targets[sink.buffer]
@@ -220,7 +222,9 @@ class _Reverser(Rewriter):
         b, (body,), slots = self.builder, loop.blocks, self.slots(loop)
         pairs = list(itertools.product(slots, self.sources(loop)))
         first = [
-            b.const(self.activity.holder(loop.args[slot]) is source, _wider(loop.args[slot], source))
+            b.const(
+                self.activity.holder(loop.args[slot]) is source, _wider(loop.args[slot], source)
+            )
             for slot, source in pairs
         ]
 

@@ -86,7 +86,9 @@ class _Sharer(Rewriter):
             return b.repeat(args[0], args[1:], lambda *params: self.inline(blocks[0], params))
         if statement.op == "if":
             sides = [self.block(block) for block in blocks]
-            return b.emit("if", args, [y.dtype for y in sides[0].yields], statement.attribute, sides)
+            return b.emit(
+                "if", args, [y.dtype for y in sides[0].yields], statement.attribute, sides
+            )
         return super().statement(statement, args)
 
 

@@ -1,0 +1,204 @@
+"""Torch's own autograd calls, on Tensors."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+
+from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.batched import Batched, dims_of
+from lanewise.core.cell import Cell
+from lanewise.core.dim import Dim
+from lanewise.core.errors import Untraceable
+from lanewise.core.lanes import roots_of
+from lanewise.core.reading import narrowed, read, tensor_of, value_of
+from lanewise.core.registry import lowering, op_of
+from lanewise.core.scope import current_scope
+from lanewise.core.tensor import Tensor, make_tensor
+from lanewise.core.torch_private import no_torch_function, vmap_without_loops
+from lanewise.ops.layout import folded, unfolded
+from lanewise.ops.products import Product
+
+
+def _refuse(reason: str) -> NoReturn:
+    scope = current_scope()
+    if scope.interpreter.recording:
+        raise Untraceable(reason)
+    go_lane_by_lane(scope.lane_dims(), reason)
+    raise RuntimeError(reason)
+
+
+def _refuse_recording(what: str) -> None:
+    if current_scope().interpreter.recording:
+        raise Untraceable(f"a graph cannot hold {what}; call it outside the traced function")
+
+
+@lowering("requires_grad")
+def _requires_grad(func: Any, tensor: torch.Tensor) -> bool:
+    if isinstance(tensor, Tensor) and current_scope().interpreter.recording:
+        return tensor._cell.value.requires_grad and tensor._value.requires_grad
+    value = value_of(tensor)
+    with no_torch_function():
+        return value.requires_grad
+
+
+@lowering("is_leaf", "grad_fn", "retains_grad", "output_nr")
+def _of_data(func: Any, tensor: torch.Tensor) -> Any:
+    _refuse_recording(f"a look at {op_of(func).name}")
+    value = value_of(tensor)
+    with no_torch_function():
+        return func(value.data)
+
+
+@lowering("data")
+def _data(_: Any, tensor: torch.Tensor) -> Any:
+    return tensor.detach() if isinstance(tensor, Tensor) else NotImplemented
+
+
+@lowering("data=")
+def _set_data(_: Any, tensor: torch.Tensor, data: torch.Tensor) -> Any:
+    if isinstance(tensor, Tensor) or isinstance(data, Tensor):
+        _refuse("assigning to .data has no batched form; use copy_ under torch.no_grad()")
+    return NotImplemented
+
+
+@lowering("requires_grad_", "requires_grad=")
+def _set_requires_grad(func: Any, tensor: torch.Tensor, requires_grad: bool = True) -> Any:
+    if isinstance(tensor, Tensor) and tensor.requires_grad != requires_grad:
+        _refuse_recording("a change of requires_grad")
+        value, scope = value_of(tensor), current_scope()
+        with no_torch_function():
+            data = value.leading(scope.lane_dims())
+            leaf = data.data.detach()
+            leaf = leaf if len(data.dims) == len(value.dims) else leaf.contiguous()
+            value = Batched(leaf.requires_grad_(requires_grad), data.dims)
+            tensor._become(make_tensor(value, Cell(value, scope), (), scope.lanes))
+    elif not isinstance(tensor, Tensor):
+        with no_torch_function():
+            tensor.requires_grad_(requires_grad)
+    return tensor if op_of(func).name == "requires_grad_" else None
+
+
+@lowering("grad")
+def _grad(func: Any, tensor: torch.Tensor) -> Any:
+    _refuse_recording("a look at .grad")
+    value = value_of(tensor)
+    with no_torch_function():
+        grad = value.data.grad if value.data.is_leaf or value.data.retains_grad else None
+    return grad if grad is None or not value.dims else tensor_of(Batched(grad, value.dims))
+
+
+@lowering("grad=", "retain_grad", "register_hook", "register_post_accumulate_grad_hook")
+def _with_state(func: Any, tensor: torch.Tensor, *args: Any) -> Any:
+    if any(isinstance(arg, Tensor) for arg in (tensor, *args)):
+        _refuse(f"{op_of(func).name} acts on one lane's gradient; use lw.grad or lw.vjp")
+    _refuse_recording(op_of(func).name)
+    with no_torch_function():
+        return func(tensor, *args)
+
+
+def _cotangents(outputs: Sequence[torch.Tensor], given: Any) -> list[Batched]:
+    given = [given] if isinstance(given, torch.Tensor) else given or [None] * len(outputs)
+    cotangents = []
+    for output, cotangent in zip(outputs, given, strict=True):
+        if cotangent is None and output.numel() != 1:
+            raise RuntimeError("grad can be implicitly created only for scalar outputs")
+        cotangents.append(value_of(torch.ones_like(output) if cotangent is None else cotangent))
+    return cotangents
+
+
+@lowering("backward", torch.autograd.backward)
+def _backward(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
+    if current_scope().lane_dims() or current_scope().interpreter.recording:
+        _refuse("backward() adds to .grad one example at a time; use lw.grad, or call it outside")
+    outputs = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
+    given = (
+        kwargs.pop("gradient", None) if "gradient" in kwargs else kwargs.pop("grad_tensors", None)
+    )
+    pairs = list(zip(map(value_of, outputs), _cotangents(outputs, given), strict=True))
+    with no_torch_function():
+        columns = [[x.expanded(dims_of(pair)) for x in pair] for pair in pairs]
+        torch.autograd.backward(*zip(*columns, strict=True), **kwargs)
+
+
+def differentiable_value(tensor: torch.Tensor) -> Batched | None:
+    """The value through which all uses of the tensor have gone, if there is one."""
+    if not isinstance(tensor, Tensor):
+        return Batched(tensor, ())
+    with no_torch_function():
+        stale = tensor._stamp not in (-1, tensor._cell.version)
+        value = read(tensor, tensor._lanes)
+    cell = tensor._cell
+    if isinstance(value, Product) or (tensor._views and (stale or cell.gathered or cell.unpacked)):
+        return None
+    return cell.unpacked[1] if cell.unpacked and cell.unpacked[0] == cell.version else value
+
+
+def covers(inputs: Sequence[Batched], outputs: Sequence[Batched]) -> bool:
+    """Whether each lane of the outputs has inputs of its own."""
+    needed = set(roots_of(dims_of(outputs)))
+    return all(needed.issubset(roots_of(value.dims)) for value in inputs)
+
+
+def pulled_back(
+    outputs: Sequence[Batched],
+    inputs: Sequence[Batched],
+    cotangents: Sequence[Batched],
+    **options: Any,
+) -> list[torch.Tensor | None]:
+    """``torch.autograd.grad`` in each lane, for inputs that cover the outputs."""
+    scope = current_scope()
+    own = scope.visible(dims_of(inputs))
+    extra = tuple(dim for dim in dims_of(cotangents) if dim not in set(own))
+    if not set(roots_of(extra)).isdisjoint(roots_of(own)):
+        _refuse("a cotangent is used in a branch that its function was not; move it out")
+    with no_torch_function():
+        with torch.enable_grad():
+            roots = [output.expanded(own) for output in outputs]
+
+        def pull(*seeds: torch.Tensor) -> tuple:
+            return torch.autograd.grad(roots, [x.data for x in inputs], seeds, **options)
+
+        if extra:
+            options["retain_graph"] = True
+            seeds = [folded(Batched(x.expanded((*extra, *own)), extra), extra) for x in cotangents]
+            grads = [g if g is None else unfolded(g, extra).data for g in _mapped(pull, seeds)]
+        else:
+            grads = list(pull(*(x.expanded(own) for x in cotangents)))
+        values = [
+            None if grad is None else narrowed(Batched(grad, (*extra, *x.dims)), scope.lanes)
+            for grad, x in zip(grads, inputs, strict=True)
+        ]
+    return [None if value is None else tensor_of(value) for value in values]
+
+
+def _mapped(pull: Any, seeds: list[torch.Tensor]) -> list[torch.Tensor | None]:
+    found: tuple = ()
+
+    def present(*row: torch.Tensor) -> list[torch.Tensor]:
+        nonlocal found
+        found = pull(*row)
+        return [grad for grad in found if grad is not None]
+
+    try:
+        with vmap_without_loops():
+            stacked = iter(torch.vmap(present, randomness="same")(*seeds))
+    except (RuntimeError, NotImplementedError):
+        rows = [present(*row) for row in zip(*seeds, strict=True)]
+        stacked = iter(map(torch.stack, zip(*rows, strict=True)))
+    return [None if grad is None else next(stacked) for grad in found]
+
+
+@lowering(torch.autograd.grad)
+def _autograd_grad(
+    _: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
+) -> Any:
+    _refuse_recording("torch.autograd.grad")
+    values, sources = list(map(value_of, outputs)), list(map(differentiable_value, inputs))
+    known = [source for source in sources if source is not None]
+    if len(known) < len(sources) or options.get("is_grads_batched"):
+        _refuse("torch.autograd.grad cannot follow this input; use lw.grad or lw.vjp")
+    lanes: set[frozenset[Dim]] = {frozenset(roots_of(source.dims)) for source in known}
+    if len(lanes) > 1 or not covers(known, values):
+        _refuse("torch.autograd.grad is asked about a tensor that lanes share; use lw.grad")
+    return tuple(pulled_back(values, known, _cotangents(outputs, grad_outputs), **options))

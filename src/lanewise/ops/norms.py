@@ -1,0 +1,119 @@
+"""Normalisation layers."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lanewise.core.batched import Batched
+from lanewise.core.cell import Cell
+from lanewise.core.errors import Untraceable
+from lanewise.core.reading import value_of
+from lanewise.core.registry import lowering, rule
+from lanewise.core.scope import current_scope
+from lanewise.core.tensor import Tensor
+from lanewise.core.torch_private import no_torch_function
+from lanewise.core.writing import write
+from lanewise.ops.layers import on_items
+from lanewise.ops.layout import any_batched, folded
+
+
+def _scaled(normalised: torch.Tensor, weight: Any, bias: Any, trailing: int = 0) -> torch.Tensor:
+    """``trailing`` counts the axes after those of the weight."""
+    place, result = (..., *[None] * trailing), normalised
+    if weight is not None:
+        result = result * (weight[place] if trailing else weight)
+    if bias is not None:
+        result = result + (bias[place] if trailing else bias)
+    return result.to(normalised.dtype)
+
+
+def _may_vary(*tensors: Any) -> bool:
+    return any(isinstance(tensor, Tensor) for tensor in tensors)
+
+
+@lowering("layer_norm")
+def _layer_norm(
+    func: Any, input: Any, shape: Any, weight: Any = None, bias: Any = None, *rest: Any
+) -> Any:
+    if not _may_vary(weight, bias):
+        return NotImplemented
+    return _scaled(func(input, shape, None, None, *rest), weight, bias)
+
+
+@lowering("rms_norm")
+def _rms_norm(func: Any, input: Any, shape: Any, weight: Any = None, *rest: Any) -> Any:
+    if not _may_vary(weight):
+        return NotImplemented
+    return _scaled(func(input, shape, None, *rest), weight, None)
+
+
+@rule("layer_norm", "rms_norm", fresh=True)
+def _over_last_axes(func: Any, input: Any, shape: Any, *args: Any, **kwargs: Any) -> Any:
+    if any_batched(shape, args, kwargs) or len(shape) > input.ndim:
+        return NotImplemented
+    return Batched(func(input.data, shape, *args, **kwargs), input.dims)
+
+
+@lowering("group_norm")
+def _group_norm(
+    func: Any, input: Any, groups: int, weight: Any = None, bias: Any = None, *rest: Any
+) -> Any:
+    if not _may_vary(weight, bias):
+        return NotImplemented
+    return _scaled(func(input, groups, None, None, *rest), weight, bias, input.ndim - 2)
+
+
+@rule("group_norm", "prelu", fresh=True)
+def _by_sample(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    if not isinstance(input, Batched) or input.ndim < 2:
+        return NotImplemented
+    return on_items(func, input, input.ndim - 1, *args, **kwargs)
+
+
+@lowering("batch_norm", "instance_norm")
+def _norm_by_channel(func: Any, input: torch.Tensor, *args: Any) -> Any:
+    weight, bias, mean, variance, own_statistics, momentum, eps, _ = args
+    if not _may_vary(input, weight, bias, mean, variance) or input.ndim < 2:
+        return NotImplemented
+    trailing = input.ndim - 2
+    if not own_statistics:
+        if not _may_vary(weight, bias, mean, variance):
+            return NotImplemented
+        place = (..., *[None] * trailing)
+        normalised = (input - mean[place]) * (variance[place] + eps).rsqrt()
+        return _scaled(normalised.to(input.dtype), weight, bias, trailing)
+    axes = [*([0] if func is torch.batch_norm else []), *range(2, input.ndim)]
+    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    spread, centre = torch.var_mean(wide, axes, correction=0, keepdim=True)
+    if mean is not None and input.numel():
+        count = input.numel() // centre.numel()
+        for running, batch in ((mean, centre), (variance, spread * (count / max(count - 1, 1)))):
+            _track(running, batch.detach().reshape(-1, input.shape[1]).mean(0), momentum)
+    return _scaled(
+        ((wide - centre) * (spread + eps).rsqrt()).to(input.dtype), weight, bias, trailing
+    )
+
+
+def _track(running: torch.Tensor, statistic: torch.Tensor, momentum: float) -> None:
+    """Running statistics that lanes share take in one lane after another, as in the loop."""
+    scope = current_scope()
+    if scope.interpreter.recording:
+        raise Untraceable("a graph cannot update running statistics; call eval() on the module")
+    target, value = value_of(running), value_of(statistic)
+    apart = [
+        d for d in dict.fromkeys((*scope.lane_dims(), *value.dims)) if d not in set(target.dims)
+    ]
+    if not apart:
+        with torch.no_grad():
+            running.lerp_(statistic.to(running.dtype), momentum)
+        return
+    with no_torch_function(), torch.no_grad():
+        rows = folded(Batched(value.expanded((*apart, *target.dims)), (*apart,)), (*apart,))
+        decay = (1 - momentum) ** torch.arange(len(rows) - 1, -1, -1, device=rows.device).double()
+        taken_in = (rows.movedim(0, -1).double() @ (momentum * decay)).to(running.dtype)
+
+        def change(current: Batched) -> None:
+            current.data.data.mul_((1 - momentum) ** len(rows)).add_(taken_in)
+
+        write(Cell(target, None), (), (), replace(scope, lanes=None), change)
