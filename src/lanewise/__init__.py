@@ -1,9 +1,11 @@
 """Write PyTorch code for one example; batch it, differentiate it and compile it."""
 
 import lanewise.control.eager
+import lanewise.control.number_arguments
 import lanewise.core.custom_functions
 import lanewise.ops  # noqa: F401 (these register the interpreter and the rules)
 from lanewise.control.functional import cond, scan, switch, while_loop
+from lanewise.control.structured import structured
 from lanewise.core.dim import Dim
 from lanewise.core.dim_list import DimList
 from lanewise.core.errors import DimensionBindError, DimensionMismatchError, FallbackWarning
@@ -36,6 +38,7 @@ __all__ = [
     "softmax",
     "split",
     "stack",
+    "structured",
     "switch",
     "vjp",
     "vmap",

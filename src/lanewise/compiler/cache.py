@@ -12,8 +12,6 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import platformdirs
-
 MAX_BYTES = 256 << 20
 
 # Entries are spread over 16 shelves by the first digit of their name. Each shelf keeps to its share
@@ -23,7 +21,9 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 def folder() -> Path:
-    return Path(os.environ.get("LANEWISE_CACHE_DIR") or platformdirs.user_cache_dir("lanewise"))
+    if chosen := os.environ.get("LANEWISE_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "lanewise").expanduser()
 
 
 def cached(key_parts: Iterable[str], build: Callable[[], bytes]) -> bytes:
@@ -55,8 +55,9 @@ def _checksum(name: str, payload: bytes) -> bytes:
 @functools.cache
 def _compiler_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.rglob("*.py")):
-        digest.update(path.read_bytes())
+    for pattern in ("*.py", "*.ll", "*.cuh"):
+        for path in sorted(Path(__file__).parent.rglob(pattern)):
+            digest.update(path.read_bytes())
     return digest.hexdigest()
 
 

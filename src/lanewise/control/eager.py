@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from lanewise.core.agreement import agreed_value, regroup
 from lanewise.core.batched import Batched
 from lanewise.core.dim import Dim
 from lanewise.core.dispatch import entering
+from lanewise.core.failures import mark_of_some_lanes
 from lanewise.core.lanes import Lanes
 from lanewise.core.reading import value_of
 from lanewise.core.scope import ROOT, current_scope
@@ -28,8 +30,10 @@ class Eager:
         with no_torch_function():
             sources, flat = _over_live_lanes(choice)
             groups = _rows_by_branch(flat, len(branches))
+        if not flat.shape[0]:
+            return _without_lanes(branches)
         if len(groups) < 2:
-            return branches[next(iter(groups), 0)]()
+            return branches[next(iter(groups))]()
         parent, arrivals = current_scope().lanes, []
         # A bool index reads as if/else, so the true branch runs first.
         for branch in sorted(groups, reverse=choice.dtype == torch.bool):
@@ -44,6 +48,12 @@ class Eager:
         state, parting = _while_all_go_on(test, body, _taken(state), test_first=True)
         return state if parting is None else _compacting_loop(test, body, _taken(state), parting)
 
+    def uniform(self, test: torch.Tensor) -> bool | None:
+        data = value_of(test).data
+        with no_torch_function():
+            count = int(data.count_nonzero())
+            return count > 0 if count in (0, data.numel()) else None
+
     def agreed(self, tensor: torch.Tensor) -> torch.Tensor:
         value = value_of(tensor)
         with no_torch_function():
@@ -57,6 +67,14 @@ class Eager:
 
 
 EAGER = ROOT.interpreter = Eager()
+
+
+def _without_lanes(branches: Sequence[Callable[[], Any]]) -> Any:
+    """No lane decides, so the first branch that gets through shows the shapes."""
+    for branch in branches[:-1]:
+        with contextlib.suppress(Exception):
+            return branch()
+    return branches[-1]()
 
 
 def _taken(state: list) -> list:
@@ -101,6 +119,7 @@ def _run_in(lanes: Lanes, code: Callable[[], Any]) -> Any:
             # A handler further out must not take in the lanes that did not raise.
             with no_torch_function():
                 regroup(lanes.membership(), "a branch raises in some lanes")
+                mark_of_some_lanes(error)
                 error.add_note(
                     f"Raised in a branch or loop whose first lane is {lanes.describe_first()}."
                 )

@@ -1,10 +1,25 @@
-"""Python numbers that have come to differ between lanes."""
+"""Python numbers that have come to differ between lanes, and Python's arithmetic on them."""
 
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
 import torch
 
-from lanewise.core.stand_in import StandIn
+from lanewise.core import stand_in
+from lanewise.core.primitives import require
+from lanewise.core.scope import current_scope
+from lanewise.core.stand_in import StandIn, TensorLike, python_operator
+from lanewise.ops.promotion import default_dtype_of, result_dtype
 
 DTYPE_OF = {bool: torch.bool, int: torch.int64, float: torch.float64}
+_KIND_OF = {dtype: kind for kind, dtype in DTYPE_OF.items()}
+
+# No loop lives long enough to overflow by steps this small, so they go unchecked.
+_SAFE_STEP = 1 << 16
 
 
 class Number(StandIn):
@@ -15,5 +30,211 @@ class Number(StandIn):
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor = tensor
 
-    def as_tensor(self) -> torch.Tensor:
-        return self.tensor
+    @property
+    def kind(self) -> type:
+        return _KIND_OF[self.tensor.dtype]
+
+    def as_tensor(self, device: torch.device | None = None) -> torch.Tensor:
+        return self.tensor.to(device, default_dtype_of(self.kind()))
+
+    def beside(self, *tensors: torch.Tensor) -> torch.Tensor:
+        """The tensor that acts in an op with these as the Python number would."""
+        dtype = result_dtype([*tensors, self.kind()])
+        is_narrow = dtype.itemsize < 4 and dtype != torch.bool
+        if is_narrow and any(tensor.ndim for tensor in tensors) and dtype.is_floating_point:
+            dtype = torch.float32  # which yields to them, but keeps its digits
+        return self.tensor.to(tensors[0].device, dtype)
+
+    def agreed(self) -> Any:
+        """The Python number, once the live lanes have the same."""
+        return self.tensor.item()
+
+    @property
+    def dims(self) -> tuple:
+        return getattr(self.tensor, "dims", ())
+
+    def order(self, *dims: Any) -> torch.Tensor:
+        return self.tensor.order(*dims)  # type: ignore[attr-defined]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.kind, name):
+            raise AttributeError(f"{self.kind.__name__!r} object has no attribute {name!r}")
+        return getattr(self.agreed(), name)
+
+    def __bool__(self) -> bool:
+        return bool(self.tensor)
+
+    def __int__(self) -> int:
+        return int(self.tensor)
+
+    def __float__(self) -> float:
+        return float(self.agreed())
+
+    def __index__(self) -> int:
+        if self.kind is float:
+            raise TypeError("'float' object cannot be interpreted as an integer")
+        return int(self.tensor)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+        return np.array(self.agreed(), *args)
+
+    def __hash__(self) -> int:
+        return hash(self.agreed())
+
+    def __format__(self, spec: str) -> str:
+        return repr(self) if self.dims else format(self.agreed(), spec)
+
+    def __repr__(self) -> str:
+        return repr(self.tensor if self.dims else self.agreed())
+
+    def __copy__(self, *memo: Any) -> Number:
+        return self
+
+    __deepcopy__ = __copy__
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self._whole(torch.round) if digits is None else round(self.agreed(), digits)
+
+    def __trunc__(self) -> Number:
+        return self._whole(torch.trunc)
+
+    def __floor__(self) -> Number:
+        return self._whole(torch.floor)
+
+    def __ceil__(self) -> Number:
+        return self._whole(torch.ceil)
+
+    def _whole(self, rounded: Callable[[torch.Tensor], torch.Tensor]) -> Number:
+        if self.kind is not float:
+            return Number(self.tensor.long())
+        require(self.tensor == self.tensor, ValueError("cannot convert float NaN to integer"))
+        _check_fits(self.tensor)
+        return Number(rounded(self.tensor).long())
+
+    def __divmod__(self, other: Any) -> tuple:
+        return operator.floordiv(self, other), operator.mod(self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple:
+        return operator.floordiv(other, self), operator.mod(other, self)
+
+
+def number_of(tensor: torch.Tensor) -> Number:
+    """``tensor.item()``, in each lane."""
+    dtype = tensor.dtype
+    kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
+    return Number(tensor.detach().reshape(()).to(DTYPE_OF[kind]))
+
+
+def kind_of(number: Any) -> type:
+    if isinstance(number, Number):
+        return number.kind
+    return next(kind for kind in DTYPE_OF if isinstance(number, kind))
+
+
+def held_as(kind: type, *numbers: Any) -> list[torch.Tensor]:
+    """Tensors of one kind, for numbers among which is a ``Number``."""
+    lead = next(number.tensor for number in numbers if isinstance(number, Number))
+    dtype = DTYPE_OF[kind]
+    if kind is int and any(type(n) is int and not -(2**63) <= n < 2**63 for n in numbers):
+        raise _overflow()
+    return [
+        n.tensor.to(lead.device, dtype)
+        if isinstance(n, Number)
+        else lead.new_full((), kind(n), dtype=dtype)
+        for n in numbers
+    ]
+
+
+def _overflow() -> OverflowError:
+    return OverflowError(
+        "a Python int that differs by lane must fit in 64 bits; use a float, or run the function "
+        "under plain vmap, without @lw.structured"
+    )
+
+
+def _check_fits(estimate: torch.Tensor) -> None:
+    require(estimate.abs() < 2.0**63, _overflow())
+
+
+def _power(base: Any, exponent: Any, kind: type) -> Any:
+    if kind is int and isinstance(exponent, Number):
+        whole = lambda: _integer("pow", base, exponent)  # noqa: E731
+        interpreter = current_scope().interpreter
+        if not interpreter.recording:
+            return interpreter.switch(exponent.tensor < 0, [whole, lambda: base ** (exponent * 1.0)])
+        require(exponent.tensor >= 0, ValueError("an int to a negative power is not an int"))
+        return whole()
+    if kind is int and exponent >= 0:
+        return _integer("pow", base, exponent)
+    x, y = held_as(float, base, exponent)
+    result = x ** (y if isinstance(exponent, Number) else float(exponent))
+    require((x != 0) | ~(y < 0), ZeroDivisionError("0.0 cannot be raised to a negative power"))
+    given = x.isfinite() & y.isfinite()
+    require(result.isfinite() | ~given, OverflowError("a power is too large, or is complex"))
+    return Number(result)
+
+
+def _integer(name: str, left: Any, right: Any) -> Number:
+    x, y = held_as(int, left, right)
+    if name in ("lshift", "rshift"):
+        require(y >= 0, ValueError("negative shift count"))
+        y = y.clamp_max(63)
+    small = any(not isinstance(n, Number) and abs(n) <= _SAFE_STEP for n in (left, right))
+    if name == "lshift":
+        _check_fits(x.double() * y.double().exp2())
+    elif name in ("mul", "pow") or (name in ("add", "sub") and not small):
+        _check_fits(python_operator(name)(x.double(), y.double()))
+    return Number(python_operator(name)(x, y))
+
+
+def _arithmetic(name: str, left: Any, right: Any) -> Any:
+    kinds = {kind_of(left), kind_of(right)}
+    kind = float if float in kinds or name == "truediv" else int
+    if name in stand_in.BITWISE and kind is float:
+        return NotImplemented
+    if name == "pow":
+        return _power(left, right, kind)
+    if name in ("truediv", "floordiv", "mod"):
+        nonzero = right.tensor != 0 if isinstance(right, Number) else right != 0
+        require(nonzero, ZeroDivisionError("division by zero"))
+    if kinds == {bool} and name in ("and", "or", "xor"):
+        kind = bool
+    if kind is int and name not in stand_in.COMPARISONS:
+        return _integer(name, left, right)
+    return Number(python_operator(name)(*held_as(kind, left, right)))
+
+
+def _binary(name: str, *, reflected: bool = False) -> Callable[[Number, Any], Any]:
+    def method(self: Number, other: Any) -> Any:
+        if isinstance(other, TensorLike):
+            other = other.as_tensor(self.tensor.device)
+        own: Any = self
+        if isinstance(other, Number | int | float):
+            return _arithmetic(name, other, own) if reflected else _arithmetic(name, own, other)
+        if isinstance(other, torch.Tensor):
+            if name in stand_in.COMPARISONS and not other.dtype.is_floating_point:
+                other = other if other.is_complex() else other.long()
+            own = self.beside(other)
+        elif other is None or isinstance(other, StandIn):
+            return NotImplemented
+        else:
+            own = self.agreed()
+        return python_operator(name)(other, own) if reflected else python_operator(name)(own, other)
+
+    return method
+
+
+def _unary(name: str) -> Callable[[Number], Number]:
+    def method(self: Number) -> Number:
+        tensor = self.tensor.long() if self.kind is bool else self.tensor
+        return Number(tensor if name == "pos" else python_operator(name)(tensor))
+
+    return method
+
+
+for _name in (*stand_in.ARITHMETIC, *stand_in.BITWISE, *stand_in.COMPARISONS):
+    setattr(Number, f"__{_name}__", _binary(_name))
+for _name in (*stand_in.ARITHMETIC, *stand_in.BITWISE):
+    setattr(Number, f"__r{_name}__", _binary(_name, reflected=True))
+for _name in stand_in.UNARY:
+    setattr(Number, f"__{_name}__", _unary(_name))

@@ -83,7 +83,7 @@ def _run(op: Op, func: Any, args: Any, kwargs: dict[str, Any], scope: Scope) -> 
     try:
         return run_rule(op, func, args, kwargs)
     except Exception as error:
-        if scope.frames:
+        if scope.catching:
             separate_failing_lanes(error, partial(run_rule, op, func), args, kwargs)
         raise
 

@@ -17,12 +17,23 @@ MAX_PROBES = 256
 _FINE, _FAILS, _UNKNOWN = 0, 1, 2
 
 
+def mark_of_some_lanes(error: Exception) -> None:
+    """Notes that not all lanes may have raised it, and that no vmap could set those apart."""
+    error.__dict__["_of_some_lanes"] = True
+
+
+def is_of_some_lanes(error: BaseException) -> bool:
+    return "_of_some_lanes" in error.__dict__
+
+
 def separate_failing_lanes(
     error: Exception, run: Callable[..., Any], args: Any, kwargs: Any
 ) -> None:
     """Regroups, unless every lane fails; ``run(args, kwargs)`` must leave its arguments alone."""
     dims = dims_of(arguments_in((args, kwargs)))
     mapped = [dim for dim in dims if running_frames([dim])]
+    if any(dim._frame is None for dim in roots_of(dims)):
+        mark_of_some_lanes(error)
     if isinstance(error, Warning) or not mapped:
         return
     for dim in mapped:

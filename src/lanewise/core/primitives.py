@@ -70,6 +70,18 @@ def agreed(tensor: torch.Tensor) -> torch.Tensor:
     return current_scope().interpreter.agreed(tensor)
 
 
+def require(holds: torch.Tensor | bool, error: Exception) -> None:
+    """Raises the error in the lanes where a 0-d bool is false."""
+
+    def fail() -> None:
+        raise error
+
+    if isinstance(holds, torch.Tensor):
+        current_scope().interpreter.switch(holds, [fail, lambda: None])
+    elif not holds:
+        fail()
+
+
 @rule(bind, primitive=True)
 def _bind(_: Any, source: Value, axes: tuple[int, ...], dims: tuple[Dim, ...]) -> Batched:
     value = as_batched(source)

@@ -34,6 +34,14 @@ def tensor_of(value: Batched) -> torch.Tensor:
         return own(value, current_scope())
 
 
+def released(leaf: Any) -> Any:
+    """A plain tensor for a Tensor without dims, once nothing could give it any."""
+    if not isinstance(leaf, Tensor) or current_scope().catching:
+        return leaf
+    value = value_of(leaf)
+    return leaf if value.dims else value.data
+
+
 def own(value: Batched, scope: Scope) -> torch.Tensor:
     if not value.dims and not scope.catching:
         return value.data

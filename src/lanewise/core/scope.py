@@ -34,6 +34,9 @@ class Interpreter(Protocol):
         """In each lane, ``while test(state): state = body(state)``. The test gives a Python bool
         or a 0-d bool tensor. The list is taken over, so that old values can die."""
 
+    def uniform(self, test: torch.Tensor) -> bool | None:
+        """The value of a 0-d bool tensor, if all live lanes are known to have the same."""
+
     def agreed(self, tensor: torch.Tensor) -> torch.Tensor:
         """The plain value that the tensor has in all live lanes; regroups them until it has one."""
 

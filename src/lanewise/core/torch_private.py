@@ -99,3 +99,12 @@ def tracked(tensor: torch.Tensor) -> torch.Tensor:
         return tensor - zero.requires_grad_()
     finally:
         torch._C._functorch.set_inplace_requires_grad_allowed(was_allowed)
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module may do more than call its ``forward``."""
+    shared = torch.nn.modules.module
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    return module._compiled_call_impl is not None or any(
+        getattr(module, f"_{kind}") or getattr(shared, f"_global_{kind}") for kind in kinds
+    )

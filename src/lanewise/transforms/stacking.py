@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lanewise.control.choices import Choice
 from lanewise.control.merge import describe, same_constant
 from lanewise.control.numbers import DTYPE_OF, Number
 from lanewise.core.dim import Dim
 from lanewise.core.lanes import roots_of
 from lanewise.core.primitives import order
-from lanewise.core.reading import value_of
-from lanewise.core.scope import current_scope
+from lanewise.core.reading import released
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import check_depth, map_leaves, take_apart
@@ -46,6 +46,8 @@ def piece_of(result: Any, rows: Rows, dim: Dim | None, out_dims: Any) -> Piece:
     def stack(leaf: Any, axis: int | None, path: str) -> Any:
         if axis is None:
             return map_leaves(lambda part: _unmapped(part, dim, path), leaf, reuse=True)
+        if isinstance(leaf, Choice):
+            leaf = leaf.as_tensor()
         tensor = leaf.tensor if isinstance(leaf, Number) else leaf
         if not isinstance(tensor, torch.Tensor):
             return leaf
@@ -67,10 +69,7 @@ def _unmapped(leaf: Any, dim: Dim | None, path: str) -> Any:
     known = (*tensor._value.dims, *tensor._cell.value.dims)
     if dim in set(roots_of(known)):
         raise _differs_by_lane(path)
-    if current_scope().catching:
-        return leaf
-    value = value_of(tensor)
-    return leaf if value.dims else value.data
+    return released(leaf)
 
 
 def _differs_by_lane(path: str) -> ValueError:

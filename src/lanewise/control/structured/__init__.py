@@ -1,0 +1,10 @@
+"""Rewrites a function's own control flow as calls, so that lanes that part ways can rejoin.
+
+``source`` finds and rebuilds a function. ``statements`` and ``expressions`` rewrite its syntax
+tree, by what ``liveness`` knows. The result calls ``runtime``.
+"""
+
+from lanewise.control.structured.decorator import structured
+from lanewise.control.structured.source import prepared
+
+__all__ = ["prepared", "structured"]

@@ -1,0 +1,117 @@
+"""``if`` and the expressions that branch, as rewritten code calls them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lanewise.control.choices import Choice
+from lanewise.control.functional import refuse_jit_trace
+from lanewise.control.numbers import Number
+from lanewise.control.structured.state import Cells, State, cells_of
+from lanewise.core.failures import is_of_some_lanes
+from lanewise.core.scope import current_scope
+from lanewise.core.stand_in import TensorLike
+from lanewise.core.tensor import Tensor
+
+_Block = Callable[[], Any]
+
+
+def may_differ(value: Any) -> bool:
+    """Whether this is a tensor whose value Python cannot simply be told."""
+    if isinstance(value, Tensor):
+        return current_scope().interpreter.recording or bool(
+            value._value.dims or value._cell.value.dims
+        )
+    return isinstance(value, torch.Tensor) and current_scope().interpreter.recording
+
+
+def as_bool(value: Any) -> bool | Number:
+    if type(value) is bool:
+        return value
+    if isinstance(value, Number):
+        if value.kind is bool:
+            return value
+        value = value.tensor
+    elif isinstance(value, TensorLike) or (isinstance(value, Choice) and hasattr(value, "ndim")):
+        value = value.as_tensor()
+    if not may_differ(value) or value.numel() != 1:
+        if isinstance(value, torch.Tensor):
+            refuse_jit_trace()
+        return bool(value)
+    value = value.reshape(()) if value.ndim else value
+    # A copy, since a Python bool does not change when its tensor is written to.
+    return Number(value.clone() if value.dtype == torch.bool else value != 0)
+
+
+def negated(test: bool | Number) -> bool | Number:
+    return Number(~test.tensor) if isinstance(test, Number) else not test
+
+
+def branch(
+    test: bool | Number,
+    then: _Block,
+    otherwise: _Block,
+    bound: Any = None,
+    then_needs: Any = None,
+    otherwise_needs: Any = None,
+) -> Any:
+    """The last three are functions that close over: the variables that either side binds, and
+    those of them that the lanes of each side may read later."""
+    if not isinstance(test, Number):
+        return then() if test else otherwise()
+    sides = [(otherwise, cells_of(otherwise_needs)), (then, cells_of(then_needs))]
+    return fork(test, sides, cells_of(bound), [then, otherwise])
+
+
+def fork(test: Number, sides: list[tuple[_Block, Cells]], cells: Cells, code: list[Any]) -> Any:
+    """Runs the first side where the test is false and the second where it is true."""
+    outer, state = current_scope(), State(cells, code)
+
+    def side(block: _Block, needed: Cells) -> _Block:
+        def run() -> Any:
+            if current_scope() is outer:  # all lanes go this way
+                state.let_go()
+                return (block(),)
+            try:
+                value = block()
+                return [*state.get(needed), value]
+            finally:
+                state.reset()
+
+        return run
+
+    with state.joining():
+        merged = outer.interpreter.switch(test.tensor, [side(*pair) for pair in sides])
+    if isinstance(merged, list):
+        state.set(merged[:-1])
+    return merged[-1]
+
+
+def both(left: Any, right: _Block) -> Any:
+    test = as_bool(left)
+    return branch(test, right, lambda: False if test is left else left)
+
+
+def either(left: Any, right: _Block) -> Any:
+    test = as_bool(left)
+    return branch(test, lambda: True if test is left else left, right)
+
+
+def compare(left: Any, link: tuple[Callable[[Any, Any], Any], _Block], *rest: Any) -> Any:
+    """``left < middle < ...``; a link is a comparison and its right operand."""
+    comparison, operand = link
+    middle = operand()
+    outcome = comparison(left, middle)
+    return both(outcome, lambda: compare(middle, *rest)) if rest else outcome
+
+
+def check_handler() -> None:
+    """Starts each ``except`` block. Only a vmap can send some lanes there and not others."""
+    error = sys.exception()
+    if error is not None and is_of_some_lanes(error):
+        error.add_note("Lanes of dims cannot take an except block apart; test first, or use vmap.")
+        raise error

@@ -1,0 +1,160 @@
+"""What a block may change, as a tree that an interpreter can merge or carry."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from types import CellType, FunctionType
+from typing import Any, NoReturn
+
+import torch
+
+from lanewise.control.merge import UNSET, Mismatch
+from lanewise.control.numbers import Number
+from lanewise.control.structured.statements import RESULT
+from lanewise.core.errors import Untraceable, user_line
+from lanewise.core.primitives import require
+from lanewise.core.reach import MISSING, Snapshot, content_of, fill
+from lanewise.core.scope import current_scope
+from lanewise.core.trees import map_leaves
+
+# In a larger container an entry may not change, since each one costs time at every join.
+_MOST_MERGED_ENTRIES = 64
+_MERGED = (torch.Tensor, Number, int, float, type(None))
+
+Cells = dict[str, CellType]
+
+
+class Unsure:
+    """The value of a variable that only some lanes have bound."""
+
+    __slots__ = ("is_bound", "name", "value")
+
+    def __init__(self, name: str, value: Any, is_bound: Number) -> None:
+        self.name, self.value, self.is_bound = name, value, is_bound
+
+
+def bound(value: Any) -> Any:
+    if type(value) is not Unsure:
+        return value
+    message = f"{value.name} is read in a lane whose path has not set it; give it a value first"
+    require(value.is_bound.tensor, UnboundLocalError(message))
+    return value.value
+
+
+def cells_of(function: Any) -> Cells:
+    if function is None:
+        return {}
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def refuse(reason: str) -> NoReturn:
+    """Raised in a branch, the error makes a vmap regroup its lanes and try again."""
+    if current_scope().interpreter.recording:
+        raise Untraceable(reason)
+    raise RuntimeError(f"at {user_line()} {reason}")
+
+
+class State:
+    """The variables that some blocks bind, and the entries of the objects that they can reach."""
+
+    def __init__(self, cells: Cells, blocks: Collection[FunctionType]) -> None:
+        self._cells = cells
+        self._first = {name: content_of(cell) for name, cell in cells.items()}
+        self._outer = Snapshot(blocks, cells.values())
+        slots = self._outer.slots(_MOST_MERGED_ENTRIES)
+        self._slots = [s for s in slots if isinstance(s.saved, _MERGED) or s.saved is UNSET]
+        self._merged = set(self._slots)
+
+    def get(self, needed: Collection[str]) -> list:
+        """The values of the variables, whether they are bound, and the entries."""
+        entries = [slot.saved for slot in self._slots]
+        is_changed = not self._outer.is_unchanged()
+        if is_changed:
+            self._check_mergeable()
+            entries = [slot.get() for slot in self._slots]
+        if self._outer.iterators:
+            refuse(
+                "a branch or loop that only some lanes take can reach an iterator, which all "
+                "lanes share; index a list instead"
+            )
+        values, flags = dict.fromkeys(self._cells, UNSET), dict.fromkeys(self._cells, UNSET)
+        for name in needed:
+            value = content_of(self._cells[name])
+            if type(value) is Unsure:
+                values[name], flags[name] = value.value, value.is_bound
+            elif value is MISSING:
+                flags[name] = False
+            elif value is not UNSET:
+                # Its containers are about to be put back as they were.
+                values[name], flags[name] = _copied(value) if is_changed else value, True
+        return [values, flags, entries]
+
+    def _check_mergeable(self) -> None:
+        if (container := self._outer.reshaped()) is not None:
+            refuse(
+                f"a branch or loop that only some lanes take adds to or takes from a "
+                f"{type(container).__name__}, which all lanes share; create its entries "
+                "beforehand, or fill a tensor"
+            )
+        for slot in self._outer.changed_slots():
+            if slot not in self._merged:
+                refuse(
+                    f"a branch or loop that only some lanes take replaces {slot.label!r} in an "
+                    "object that all lanes share; keep the value in a local variable"
+                )
+
+    def set(self, tree: list) -> None:
+        values, flags, entries = tree
+        for name, cell in self._cells.items():
+            value, is_bound = values[name], flags[name]
+            if id(value) not in self._outer.seen:
+                value = _copied(value)  # lanes that have left a loop may hold the same container
+            if isinstance(is_bound, Number):
+                value = Unsure(name, value, is_bound)
+            fill(cell, MISSING if is_bound is False else value)
+        if not self._outer.is_unchanged():
+            self._outer.restore()
+        for slot, entry in zip(self._slots, entries, strict=True):
+            if entry is not slot.saved:
+                slot.put(entry)
+
+    def reset(self) -> None:
+        for name, cell in self._cells.items():
+            fill(cell, self._first[name])
+        self._outer.restore()
+
+    def let_go(self) -> None:
+        """Forgets the first values, which would look like aliases of those that replace them."""
+        self._first.clear()
+
+    @contextmanager
+    def joining(self) -> Iterator[None]:
+        """Undoes the changes if the block raises, and words a mismatch as the user would."""
+        try:
+            yield
+        except Mismatch as mismatch:
+            self._outer.restore()
+            mismatch.regroup()
+            one, other = mismatch.descriptions
+            raise RuntimeError(
+                f"after the branch or loop at {user_line()}, {self._name_at(mismatch.path)} is "
+                f"{one} in some lanes but {other} in others; give it the same structure, dtype "
+                "and shape on every path"
+            ) from None
+        except BaseException:
+            self._outer.restore()
+            raise
+
+    def _name_at(self, path: str) -> str:
+        for name in self._cells:
+            if path.startswith(prefix := f"[0][{name!r}]"):
+                return ("the result" if name == RESULT else name) + path.removeprefix(prefix)
+        for position, slot in enumerate(self._slots):
+            if path.startswith(f"[2][{position}]"):
+                return f"the entry {slot.label!r}"
+        return "the value"
+
+
+def _copied(value: Any) -> Any:
+    return map_leaves(lambda leaf: leaf, value)
