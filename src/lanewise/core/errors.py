@@ -4,6 +4,7 @@ import os
 import sys
 import sysconfig
 import warnings
+from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -36,6 +37,11 @@ class Untraceable(Signal):
         super().__init__(reason)
         self.reason = reason
         self.source = user_line()
+        refusals.get([]).append(self)
+
+
+# Those raised in the running trace, which must fail even if a bare ``except`` swallows them.
+refusals: ContextVar[list[Untraceable]] = ContextVar("lanewise refusals")
 
 
 class Source(NamedTuple):

@@ -136,15 +136,23 @@ class State:
         except Mismatch as mismatch:
             self._outer.restore()
             mismatch.regroup()
-            one, other = mismatch.descriptions
-            raise RuntimeError(
-                f"after the branch or loop at {user_line()}, {self._name_at(mismatch.path)} is "
-                f"{one} in some lanes but {other} in others; give it the same structure, dtype "
-                "and shape on every path"
-            ) from None
+            raise RuntimeError(self._worded(mismatch)) from None
+        except Untraceable as refusal:
+            self._outer.restore()
+            if isinstance(refusal.__cause__, Mismatch):
+                refusal.reason, refusal.__cause__ = self._worded(refusal.__cause__), None
+            raise
         except BaseException:
             self._outer.restore()
             raise
+
+    def _worded(self, mismatch: Mismatch) -> str:
+        one, other = mismatch.descriptions
+        return (
+            f"after the branch or loop at {user_line()}, {self._name_at(mismatch.path)} is {one} "
+            f"in some lanes but {other} in others; give it the same structure, dtype and shape on "
+            "every path"
+        )
 
     def _name_at(self, path: str) -> str:
         for name in self._cells:

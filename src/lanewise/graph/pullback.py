@@ -1,0 +1,33 @@
+"""The call that stands for a derivative in a graph."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from lanewise.core.scope import current_scope
+from lanewise.graph.evaluate import Evaluator
+from lanewise.graph.ir import Region
+from lanewise.transforms.linearization import Linearization
+
+Forward = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+
+
+class Pullback:
+    """Takes the region's params and then a cotangent for each of its results, and gives the
+    cotangents of the first ``count`` params. ``forward`` may be a quicker way to run the region."""
+
+    __name__ = "pullback"
+
+    def __init__(self, region: Region, count: int, forward: Forward | None = None) -> None:
+        self.region, self.count = region, count
+        self._forward = forward or (lambda args: Evaluator().region(region, args, {}))
+
+    def __call__(self, *operands: torch.Tensor) -> list[torch.Tensor]:
+        end = len(self.region.params)
+        primals, constants = operands[: self.count], operands[self.count : end]
+
+        def function(own: list[torch.Tensor]) -> tuple[list[torch.Tensor], None]:
+            return self._forward([*own, *constants]), None
+
+        linear = current_scope().interpreter.linearize(function, primals)
+        return (linear or Linearization(function, primals)).pull(operands[end:], retain=False)
