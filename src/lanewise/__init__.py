@@ -4,6 +4,8 @@ import lanewise.control.eager
 import lanewise.control.number_arguments
 import lanewise.core.custom_functions
 import lanewise.ops  # noqa: F401 (these register the interpreter and the rules)
+from lanewise.compiler.compiled import compile
+from lanewise.compiler.explaining import explain
 from lanewise.control.functional import cond, scan, switch, while_loop
 from lanewise.control.structured import structured
 from lanewise.core.dim import Dim
@@ -11,6 +13,8 @@ from lanewise.core.dim_list import DimList
 from lanewise.core.errors import DimensionBindError, DimensionMismatchError, FallbackWarning
 from lanewise.core.naming import dimlists, dims
 from lanewise.core.tensor import Tensor
+from lanewise.graph.graph import Graph, trace
+from lanewise.graph.rewrite import Rule
 from lanewise.ops.dim_functions import cat, index, softmax, split, stack
 from lanewise.transforms.gradients import grad, grad_and_value, jvp, vjp
 from lanewise.transforms.jacobians import hessian, jacfwd, jacrev
@@ -22,11 +26,15 @@ __all__ = [
     "DimensionBindError",
     "DimensionMismatchError",
     "FallbackWarning",
+    "Graph",
+    "Rule",
     "Tensor",
     "cat",
+    "compile",
     "cond",
     "dimlists",
     "dims",
+    "explain",
     "grad",
     "grad_and_value",
     "hessian",
@@ -40,6 +48,7 @@ __all__ = [
     "stack",
     "structured",
     "switch",
+    "trace",
     "vjp",
     "vmap",
     "while_loop",

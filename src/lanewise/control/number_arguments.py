@@ -93,7 +93,10 @@ def _lower(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         if op.name != "new_tensor":
             if op.name == "scalar_tensor" and not is_typed:
                 kwargs = {**kwargs, "dtype": torch.get_default_dtype()}
-            func, kwargs = torch.tensor, dict(zip(("dtype", "device"), args[1:], strict=False), **kwargs)
+            func, kwargs = (
+                torch.tensor,
+                dict(zip(("dtype", "device"), args[1:], strict=False), **kwargs),
+            )
             args = args[:1]
     elif op.name in _VALUES:
         position, keyword = _VALUES[op.name]

@@ -161,7 +161,9 @@ def _power(base: Any, exponent: Any, kind: type) -> Any:
         whole = lambda: _integer("pow", base, exponent)  # noqa: E731
         interpreter = current_scope().interpreter
         if not interpreter.recording:
-            return interpreter.switch(exponent.tensor < 0, [whole, lambda: base ** (exponent * 1.0)])
+            return interpreter.switch(
+                exponent.tensor < 0, [whole, lambda: base ** (exponent * 1.0)]
+            )
         require(exponent.tensor >= 0, ValueError("an int to a negative power is not an int"))
         return whole()
     if kind is int and exponent >= 0:

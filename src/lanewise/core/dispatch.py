@@ -16,7 +16,14 @@ from lanewise.core.registry import Op, op_of
 from lanewise.core.scope import Scope, ambient, current_scope
 from lanewise.core.stand_in import StandIn
 from lanewise.core.tensor import Tensor
-from lanewise.core.torch_private import function_modes, functorch_level, transforms_are_running
+from lanewise.core.torch_private import (
+    count_dispatch_modes,
+    count_function_modes,
+    function_modes,
+    functorch_level,
+    sets_default_device,
+    transforms_are_running,
+)
 from lanewise.core.trees import arguments_in
 
 _all_ordinary = frozenset(
@@ -91,6 +98,14 @@ class _Catcher(TorchFunctionMode):
             if result is not NotImplemented:
                 return result
         return current_scope().interpreter.call(op, func, args, kwargs)
+
+
+def has_foreign_modes() -> bool:
+    """Whether a mode is on that may change what any torch call does."""
+    if not count_function_modes():
+        return count_dispatch_modes() > 0
+    known = (isinstance(mode, _Catcher) or sets_default_device(mode) for mode in function_modes())
+    return count_dispatch_modes() > 0 or not all(known)
 
 
 class entering:

@@ -11,7 +11,7 @@ import torch
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_CONTEXTLIB = os.path.join(sysconfig.get_path("stdlib"), "contextlib.py")
+_HELPERS = [os.path.join(sysconfig.get_path("stdlib"), f) for f in ("contextlib.py", "functools.py")]
 
 
 class DimensionBindError(Exception):
@@ -58,7 +58,7 @@ def user_line() -> Source:
     """The innermost line on the stack that belongs to neither Lanewise nor torch."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(
-        (_OUR_FOLDER, _TORCH_FOLDER, _CONTEXTLIB)
+        (_OUR_FOLDER, _TORCH_FOLDER, *_HELPERS)
     ):
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno)

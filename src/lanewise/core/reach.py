@@ -10,7 +10,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -211,6 +211,7 @@ class Snapshot:
     def __init__(self, roots: Iterable[Any], skipped: Iterable[CellType] = ()) -> None:
         self.holders: list[Holder] = []
         self.seen: dict[int, Any] = {}
+        self.places: Counter[int] = Counter()  # in how many each tensor is held, by id
         self.dims: set[Dim] = set()
         self.iterators: list[Iterator[Any]] = []
         self._pending = deque(roots)
@@ -224,6 +225,8 @@ class Snapshot:
         while self._pending and self._room > 0:
             while self._pending and self._room > 0:
                 item = self._pending.popleft()
+                if isinstance(item, torch.Tensor):
+                    self.places[id(item)] += 1
                 if type(item) not in _ATOMS and id(item) not in self.seen:
                     self.seen[id(item)] = item
                     self._visit(item)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+
+from lanewise.core.torch_private import without_function_modes
 
 if TYPE_CHECKING:
     from lanewise.core.dim import Dim
@@ -75,3 +78,14 @@ ROOT = Scope(None)  # type: ignore[arg-type]
 
 ambient: ContextVar[Scope] = ContextVar("lanewise scope", default=ROOT)
 current_scope = ambient.get
+
+
+@contextmanager
+def outside_any_scope() -> Iterator[None]:
+    """Runs torch calls as they are: at once, on all lanes, and with no default device."""
+    token = ambient.set(ROOT)
+    try:
+        with without_function_modes():
+            yield
+    finally:
+        ambient.reset(token)

@@ -12,6 +12,8 @@ no_torch_function = torch._C.DisableTorchFunction
 make_wrapper = torch.Tensor._make_wrapper_subclass
 shares_storage = torch._C._is_alias_of
 function_modes = torch.overrides._get_current_function_mode_stack
+count_function_modes = torch._C._len_torch_function_stack
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 transforms_are_running = torch._C._are_functorch_transforms_active
 jit_is_tracing = torch._C._is_tracing
@@ -38,6 +40,23 @@ def is_wrapped(tensor: torch.Tensor) -> bool:
     return functorch.is_functorch_wrapped_tensor(tensor) or functorch.is_legacy_batchedtensor(
         tensor
     )
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether Python may branch on the tensor: it is not fake, traced or wrapped."""
+    return not (count_dispatch_modes() or tensor.is_meta or is_wrapped(tensor))
+
+
+def cond_operator() -> Any:
+    return torch.ops.higher_order.cond
+
+
+def while_operator() -> Any:
+    return torch.ops.higher_order.while_loop
+
+
+def assert_in_graph(holds: torch.Tensor, message: str) -> None:
+    torch.ops.aten._assert_async.msg(holds, message)
 
 
 def schemas_of(name: str) -> list[Any]:
@@ -99,6 +118,26 @@ def tracked(tensor: torch.Tensor) -> torch.Tensor:
         return tensor - zero.requires_grad_()
     finally:
         torch._C._functorch.set_inplace_requires_grad_allowed(was_allowed)
+
+
+@contextmanager
+def without_function_modes() -> Iterator[None]:
+    modes = [torch._C._pop_torch_function_stack() for _ in range(count_function_modes())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            torch._C._push_on_torch_function_stack(mode)
+
+
+def sets_default_device(mode: Any) -> bool:
+    return type(mode).__name__ == "DeviceContext"
+
+
+def takes_default_device(func: Any) -> bool:
+    from torch.utils._device import _device_constructors
+
+    return func in _device_constructors()
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

@@ -25,6 +25,14 @@ def type_of(node: Node) -> Type:
     return node.type
 
 
+def dims_of(node: Node) -> tuple[Dim, ...]:
+    return node.type.dims if node.type else ()
+
+
+def shape_of(node: Node) -> tuple[int, ...]:
+    return type_of(node).shape
+
+
 def union(groups: Iterable[Iterable[Dim]]) -> tuple[Dim, ...]:
     return tuple(dict.fromkeys(dim for group in groups for dim in group))
 
@@ -124,6 +132,11 @@ class Builder:
         staying = tuple(dim for dim in kind.dims if dim not in leaving)
         kind = replace(kind, dims=staying, shape=(*(dim.size for dim in dims), *kind.shape))
         return self.add("order", [x], kind, dims=tuple(dims))
+
+    def widened(self, x: Node, dims: Sequence[Dim]) -> Node:
+        """x, varying in name along these dims too."""
+        absent = [dim for dim in dims if dim not in set(type_of(x).dims)]
+        return self.bind(self.order(x, absent), range(len(absent)), absent) if absent else x
 
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
         """x itself if it has that dtype."""

@@ -15,10 +15,10 @@ _SHORTER = (("bfloat", "bf"), ("float", "f"), ("uint", "u"), ("int", "i"), ("com
 
 def format_region(region: Region, *, sources: bool = True) -> str:
     """One line for each node. ``sources`` adds the user's line wherever it changes."""
-    return "\n".join(_Printer(sources).region(region, "graph", "return", 0))
+    return "\n".join(Printer(sources).region(region, "graph", "return", 0))
 
 
-class _Printer:
+class Printer:
     def __init__(self, sources: bool) -> None:
         self._sources = sources
         self._names: dict[Node, str] = {}
@@ -54,7 +54,7 @@ class _Printer:
             place = f"{os.path.basename(node.source.filename)}:{node.source.line}"
             text = f"{text:<{_COMMENT_COLUMN}}  # {place}"
         yield text
-        for title, region in zip(_titles(node), node.regions, strict=True):
+        for title, region in zip(titles_of(node), node.regions, strict=True):
             yield from self.region(region, title, "yield", depth + 1)
 
     def _action(self, node: Node) -> str:
@@ -107,7 +107,7 @@ class _Printer:
             self._dims[dim] = name
         return self._dims[dim]
 
-    def _type(self, kind: Type) -> str:
+    def type(self, kind: Type) -> str:
         dtype = str(kind.dtype).removeprefix("torch.")
         for long, short in _SHORTER:
             dtype = dtype.replace(long, short)
@@ -119,7 +119,7 @@ class _Printer:
         assert node.type is not None
         self._names[node] = f"%{self._count}"
         self._count += 1
-        return f"{self._names[node]}: {self._type(node.type)}"
+        return f"{self._names[node]}: {self.type(node.type)}"
 
     def _name(self, node: Node) -> str:
         return self._names.get(node, "%?")
@@ -128,7 +128,7 @@ class _Printer:
         return ", ".join(map(self._name, nodes))
 
 
-def _titles(node: Node) -> Sequence[str]:
+def titles_of(node: Node) -> Sequence[str]:
     if node.op == "while":
         return "test", "body"
     index = node.args[0].type if node.regions else None

@@ -58,3 +58,36 @@ def mapped(region: Region, change: Callable[[Node], Node], new: dict[Node, Node]
             nodes.append(new[old])
     params, results = ([new.get(n, n) for n in part] for part in (region.params, region.results))
     return Region(tuple(params), tuple(nodes), tuple(results))
+
+
+def rebuild(
+    region: Region, rule: Callable[[Node, list[Node]], Node], new: dict[Node, Node]
+) -> Region:
+    """Replace each node by ``rule(node, nodes)``, which appends whatever it makes to ``nodes``.
+
+    The rule sees nodes whose operands are already replaced. ``new`` gains every replacement.
+    """
+    nodes: list[Node] = []
+    for node in region.nodes:
+        args = tuple(new.get(arg, arg) for arg in node.args)
+        regions = tuple(rebuild(inner, rule, new) for inner in node.regions)
+        changed = args != node.args or regions
+        new[node] = rule(replace(node, args=args, regions=regions) if changed else node, nodes)
+    params, results = ([new.get(n, n) for n in part] for part in (region.params, region.results))
+    return Region(tuple(params), tuple(nodes), tuple(results))
+
+
+def kept(node: Node, nodes: list[Node]) -> Node:
+    """The rule for ``rebuild`` that changes nothing."""
+    nodes.append(node)
+    return node
+
+
+def copied(node: Node, nodes: list[Node]) -> Node:
+    """The rule for ``rebuild`` that makes every node anew."""
+    return kept(replace(node), nodes)
+
+
+def test_of(node: Node) -> Node:
+    """What decides the path of each lane through a ``switch`` or ``while``."""
+    return node.args[0] if node.op == "switch" else node.regions[0].results[0]

@@ -1,11 +1,14 @@
 """Sums of products of plain tensors with labelled axes, as matmuls."""
 
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from typing import Any
 
 import torch
+
+from lanewise.core.torch_private import has_values
 
 Term = tuple[torch.Tensor, Sequence[Hashable]]
 
@@ -19,6 +22,30 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def contract(terms: Sequence[Term], output: Sequence[Hashable]) -> torch.Tensor:
     """Multiplies the terms and sums over every label that is not in the output."""
+    result = _contract(terms, output)
+    counts = Counter(label for _, labels in terms for label in labels)
+    sums_early = len(terms) > 2 or not {k for k in counts if counts[k] == 1} <= set(output)
+    if sums_early and not result.is_complex() and has_values(result):
+        if not result.detach().sum().isfinite():
+            return result.masked_fill(_is_nan(terms, output), torch.nan)
+    return result
+
+
+def _is_nan(terms: Sequence[Term], output: Sequence[Hashable]) -> torch.Tensor:
+    """Where the sum has a NaN term or both infinities, which summing early may have hidden."""
+
+    def count(weight: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+        """The sum of the weights' products, over the terms that have a factor that is not finite."""
+        every = [(weight(x.detach()).double(), labels) for x, labels in terms]
+        finite = [
+            (w * x.isfinite(), labels) for (w, labels), (x, _) in zip(every, terms, strict=True)
+        ]
+        return _contract(every, output) - _contract(finite, output)
+
+    return count(torch.ones_like) != count(lambda x: x.nan_to_num().sign()).abs()
+
+
+def _contract(terms: Sequence[Term], output: Sequence[Hashable]) -> torch.Tensor:
     numbers: dict[Hashable, int] = {}
     numbered = [(x, [numbers.setdefault(k, len(numbers)) for k in labels]) for x, labels in terms]
     wanted = [numbers[label] for label in output]

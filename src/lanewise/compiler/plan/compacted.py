@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from lanewise.compiler.plan.cut import Cut
-from lanewise.compiler.plan.flatten import Flattener, body_then_test
-from lanewise.compiler.plan.nodes import dims_of, shape_of, test_of
 from lanewise.compiler.plan.steps import LaneFailed, Live, Signature, Step, Values, actual, fetch
 from lanewise.core.batched import Batched
 from lanewise.core.cotangents import keep_zeros_zero
 from lanewise.core.dim import Dim
-from lanewise.graph.build import type_of
+from lanewise.graph.build import dims_of, shape_of, type_of
+from lanewise.graph.flatten import Flattener, body_then_test
 from lanewise.graph.ir import Node, Region
+from lanewise.graph.walking import test_of
 
 if TYPE_CHECKING:
     from lanewise.compiler.plan.sequence import Plan

@@ -8,12 +8,14 @@ from math import prod
 import torch
 
 from lanewise.compiler.plan import pointwise
-from lanewise.compiler.plan.nodes import CONTROL, REDUCING, axis_size, dims_of, shape_of, test_of
+from lanewise.compiler.plan.nodes import CONTROL, REDUCING, axis_size
 from lanewise.compiler.plan.obstacles import find_obstacles
 from lanewise.compiler.plan.reductions import lane_axes, loop_nest
 from lanewise.compiler.plan.survey import Survey
 from lanewise.core.dim import Dim
+from lanewise.graph.build import dims_of, shape_of
 from lanewise.graph.ir import Node
+from lanewise.graph.walking import test_of
 
 _CHEAP, _COSTLY, _LOOPING = range(3)
 

@@ -11,10 +11,10 @@ from lanewise.compiler.lane.builder import Scalar
 from lanewise.compiler.lane.program import LOADED_AS
 from lanewise.compiler.plan import moves, pointwise
 from lanewise.compiler.plan.lowering import At, Lowering, Rule
-from lanewise.compiler.plan.nodes import dims_of, dtype_of, shape_of
+from lanewise.compiler.plan.nodes import dtype_of
 from lanewise.compiler.plan.pointwise import convert
 from lanewise.compiler.plan.scopes import Index, Task, points, ready
-from lanewise.graph.build import broadcast
+from lanewise.graph.build import broadcast, dims_of, shape_of
 from lanewise.graph.ir import Node
 
 # 2**64 over the golden ratio, as an int64. Its multiples lie far apart, so that a few counters

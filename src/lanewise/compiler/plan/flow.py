@@ -8,9 +8,10 @@ import torch
 from lanewise.compiler.lane.builder import Scalar
 from lanewise.compiler.plan.elements import fold
 from lanewise.compiler.plan.lowering import At, Lowering, Rule
-from lanewise.compiler.plan.nodes import CONTROL, shape_of
+from lanewise.compiler.plan.nodes import CONTROL
 from lanewise.compiler.plan.scopes import Demand, Index, Position, Task, points, ready
 from lanewise.core.dim import Dim
+from lanewise.graph.build import shape_of
 from lanewise.graph.ir import Node, Region
 
 # One register of a switch or loop: the number of a result, a position along each of its short dims,

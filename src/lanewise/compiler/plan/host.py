@@ -1,9 +1,9 @@
 """Steps that are one torch call each."""
 
 from lanewise.compiler.plan.cut import Cut
-from lanewise.compiler.plan.nodes import dims_of
 from lanewise.compiler.plan.steps import Live, Step, Values, actual, fetch
 from lanewise.core.batched import same_dims
+from lanewise.graph.build import dims_of
 from lanewise.graph.evaluate import run_node
 from lanewise.graph.ir import Node
 

@@ -10,10 +10,10 @@ from lanewise.compiler.lane.simplify import simplify
 from lanewise.compiler.plan import elements, flow, reductions
 from lanewise.compiler.plan.cut import Cut, Group
 from lanewise.compiler.plan.lowering import Lowering, Rule, ScalarSource
-from lanewise.compiler.plan.nodes import axis_size, dims_of, dtype_of, kept_axes, shape_of
+from lanewise.compiler.plan.nodes import axis_size, dtype_of, kept_axes
 from lanewise.compiler.plan.scopes import Index, Position, Task, points
 from lanewise.core.dim import Dim
-from lanewise.graph.build import Axis
+from lanewise.graph.build import Axis, dims_of, shape_of
 from lanewise.graph.ir import Node
 
 Size = Dim | int

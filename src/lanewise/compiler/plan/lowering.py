@@ -7,11 +7,11 @@ import torch
 
 from lanewise.compiler.lane.builder import Scalar
 from lanewise.compiler.lane.program import Buffer
-from lanewise.compiler.plan.nodes import dims_of, dtype_of, shape_of
+from lanewise.compiler.plan.nodes import dtype_of
 from lanewise.compiler.plan.scopes import Demand, Index, Scope, ScopedBuilder, Task, innermost
 from lanewise.compiler.plan.survey import Survey
 from lanewise.core.dim import Dim
-from lanewise.graph.build import Axis
+from lanewise.graph.build import Axis, dims_of, shape_of
 from lanewise.graph.ir import Node
 
 At = Mapping[Dim, Index]  # a position along each dim

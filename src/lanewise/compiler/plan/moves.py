@@ -5,7 +5,8 @@ from math import prod
 
 import torch
 
-from lanewise.compiler.plan.nodes import REGISTERS, shape_of
+from lanewise.compiler.plan.nodes import REGISTERS
+from lanewise.graph.build import shape_of
 from lanewise.graph.ir import Node
 
 # Past this many elements, numbering them costs more than leaving the move to torch.

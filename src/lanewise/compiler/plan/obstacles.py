@@ -11,19 +11,30 @@ from lanewise.compiler.plan.nodes import (
     CONTROL,
     REDUCING,
     REGISTERS,
-    dims_of,
     dtype_of,
     is_small,
     reduced_size,
-    shape_of,
 )
 from lanewise.compiler.plan.prepare import is_torch_s_job
 from lanewise.compiler.plan.survey import Survey
+from lanewise.graph.build import dims_of, shape_of
 from lanewise.graph.ir import Node
+from lanewise.graph.pullback import Pullback
 
 # Calls whose names hold one of these have tuned libraries behind them, whatever their size.
 _LIBRARIES = (
-    *("conv", "attention", "linear", "einsum", "linalg", "fft", "pool", "embedding", "sort"),
+    *(
+        "matmul",
+        "conv",
+        "attention",
+        "linear",
+        "einsum",
+        "linalg",
+        "fft",
+        "pool",
+        "embedding",
+        "sort",
+    ),
     *("layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm", "lstm", "gru", "rnn"),
     *("topk", "interpolate", "grid_sample", "cdist", "cholesky", "inverse", "det", "svd"),
 )
@@ -110,6 +121,8 @@ def _left_to_torch(survey: Survey, node: Node) -> Obstacle | None:
             return Obstacle("library", "a scatter" if writes else "an index into an empty tensor")
     elif op not in elements.RULES and op != "fail" and not pointwise.is_pointwise(node):
         name, values = name_of(node), (*operands, *survey.results(node))
+        if isinstance(node.params.get("call"), Pullback):
+            return Obstacle("library", "a derivative, which has kernels of its own")
         if any(word in name for word in _LIBRARIES) or not any(map(dims_of, values)):
             return Obstacle("library", f"torch runs {name}")
         if op == "call" and not all(map(is_small, values)):

@@ -7,27 +7,16 @@ from typing import Any
 import torch
 
 from lanewise.compiler.plan import pointwise
-from lanewise.compiler.plan.nodes import (
-    CONTROL,
-    REGISTERS,
-    dims_of,
-    dtype_of,
-    is_small,
-    rebuild,
-    reduced_size,
-    shape_of,
-    test_of,
-)
-from lanewise.core.dim import Dim
-from lanewise.graph.build import Axis, type_of
+from lanewise.compiler.plan.nodes import REGISTERS, dtype_of, is_small, reduced_size
+from lanewise.graph.build import Axis, dims_of, shape_of, type_of
 from lanewise.graph.ir import Node, Region, Type
+from lanewise.graph.rewrite.hoisting import hoist
 from lanewise.graph.rewrite.pruning import prune
-
-_SAFE_IN_ANY_LANE = frozenset({"arange", "bind", "move", "cast", "detach", "sum", "mean"})
+from lanewise.graph.walking import rebuild
 
 
 def prepare(region: Region) -> Region:
-    return _hoist(prune(rebuild(region, _decompose, {}), []), [], {}, {})
+    return hoist(prune(rebuild(region, _decompose, {}), []), [])
 
 
 def is_at_rest(node: Node) -> bool:
@@ -141,48 +130,3 @@ def share_ties(region: Region, extremes: Collection[Node]) -> Region:
         return node
 
     return rebuild(region, rule, {})
-
-
-# For each region that is being rebuilt: its nodes so far, the op that owns it, and the dims along
-# which its lanes diverge.
-_Open = list[tuple[list[Node], str, frozenset[Dim]]]
-
-
-def _hoist(
-    region: Region,
-    around: _Open,
-    new: dict[Node, Node],
-    depths: dict[Node, int],
-    owner: Node | None = None,
-) -> Region:
-    """Take out of branches and loops what is the same for many of their lanes or turns."""
-    nodes: list[Node] = []
-    lanes = around[-1][2] | frozenset(dims_of(test_of(owner))) if owner else frozenset()
-    around = [*around, (nodes, owner.op if owner else "", lanes)]
-    depths.update(dict.fromkeys(region.params, len(around) - 1))
-    for old in region.nodes:
-        node = old
-        args = tuple(new.get(arg, arg) for arg in node.args)
-        if node.op in CONTROL:
-            regions = tuple(_hoist(inner, around, new, depths, old) for inner in node.regions)
-            node = replace(node, args=args, regions=regions)
-        elif args != node.args:
-            node = replace(node, args=args)
-        depth = len(around) - 1
-        outermost = max((depths[arg] for arg in args), default=0)
-        while depth > outermost and _gains_by_leaving(node, *around[depth][1:]):
-            depth -= 1
-        around[depth][0].append(node)
-        new[old], depths[node] = node, depth
-    return Region(region.params, tuple(nodes), tuple(new.get(n, n) for n in region.results))
-
-
-def _gains_by_leaving(node: Node, owner: str, lanes: frozenset[Dim]) -> bool:
-    if node.op == "constant":
-        return True
-    if can_fail(node) or not (node.op in _SAFE_IN_ANY_LANE or pointwise.is_pointwise(node)):
-        return False
-    dims = frozenset(dims_of(node))
-    if node.op == "bind" or not lanes <= dims:
-        return True
-    return owner == "while" and dims == lanes and is_small(node)

@@ -9,11 +9,11 @@ import torch
 from lanewise.compiler.lane.builder import Scalar
 from lanewise.compiler.lane.program import LOADED_AS
 from lanewise.compiler.plan.lowering import At, Lowering, Rule
-from lanewise.compiler.plan.nodes import axis_size, dtype_of, kept_axes, shape_of
+from lanewise.compiler.plan.nodes import axis_size, dtype_of, kept_axes
 from lanewise.compiler.plan.pointwise import convert
 from lanewise.compiler.plan.scopes import Demand, Index, Position, Task, points, ready
 from lanewise.compiler.plan.survey import Survey
-from lanewise.graph.build import Axis
+from lanewise.graph.build import Axis, shape_of
 from lanewise.graph.ir import REDUCTIONS, Node
 
 POSITIONS = ("argmax", "argmin")

@@ -10,12 +10,13 @@ from lanewise.compiler.plan.cut import Cut, Group
 from lanewise.compiler.plan.gradients import active_nodes
 from lanewise.compiler.plan.host import host_step
 from lanewise.compiler.plan.launch import Launch
-from lanewise.compiler.plan.nodes import CONTROL, dims_of
+from lanewise.compiler.plan.nodes import CONTROL
 from lanewise.compiler.plan.prepare import prepare, share_ties
 from lanewise.compiler.plan.steps import Live, Signature, Step, Values, actual, fetch
 from lanewise.compiler.plan.survey import Survey
 from lanewise.core.batched import same_dims
 from lanewise.core.dim import Dim
+from lanewise.graph.build import dims_of
 from lanewise.graph.ir import Node, Region
 
 
@@ -66,11 +67,14 @@ class Plan:
             ready and node not in cut.on_host and node.op != "param"
             for node, *_, ready in self._results
         ]
-
-    @property
-    def fallbacks(self) -> list[Step]:
-        """The torch calls that stand in for a kernel, in nested steps too."""
-        return [step for step in _nested(self.steps) if step.kind == "fallback"]
+        sources = [_under_orders(node) for node in results]
+        self.has_own_results = (
+            all(ready for *_, ready in self._results)
+            and len(set(sources)) == len(sources)
+            and not any(node in cut.on_host or node.op == "param" for node in sources)
+        )
+        self.all_steps = list(_nested(self.steps))
+        self.fallbacks = [step for step in self.all_steps if step.kind == "fallback"]
 
     def __call__(self, *inputs: Any) -> list[torch.Tensor]:
         return self.run(inputs, {})
@@ -88,6 +92,12 @@ class Plan:
             else fetch(values, node, layout, live).expanded(actual(wanted, live))
             for node, layout, wanted, ready in self._results
         ]
+
+
+def _under_orders(node: Node) -> Node:
+    while node.op == "order" and set(node.params["dims"]) <= set(dims_of(node.args[0])):
+        node = node.args[0]
+    return node
 
 
 def _cut(region: Region, signature: Signature) -> Cut:

@@ -5,20 +5,12 @@ from collections.abc import Collection
 from math import prod
 
 from lanewise.compiler.plan import moves, pointwise
-from lanewise.compiler.plan.nodes import (
-    CONTROL,
-    REDUCING,
-    REGISTERS,
-    dims_of,
-    kept_axes,
-    shape_of,
-    test_of,
-)
+from lanewise.compiler.plan.nodes import CONTROL, REDUCING, REGISTERS, kept_axes
 from lanewise.compiler.plan.prepare import can_fail
 from lanewise.core.dim import Dim
-from lanewise.graph.build import Axis, union
+from lanewise.graph.build import Axis, dims_of, shape_of, union
 from lanewise.graph.ir import Node, Region
-from lanewise.graph.walking import inputs_of
+from lanewise.graph.walking import inputs_of, test_of
 
 # The longest reduced dim that is unrolled.
 SHORT = 8

@@ -33,16 +33,19 @@ def structured(fn: F) -> F:
 
     @functools.wraps(fn, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
-        run = rewritten or prepared(fn)
-        given = arguments_in((args, kwargs))
-        if current_scope().catching or not any(isinstance(x, Tensor | StandIn) for x in given):
-            return run(*args, **kwargs)
-        # As under vmap, what the function creates can then come to differ by lane.
-        with entering():
-            result = map_leaves(_resolved, run(*args, **kwargs), reuse=True)
-        return map_leaves(released, result, reuse=True)
+        return run_rewritten(rewritten or prepared(fn), args, kwargs)
 
     return cast(F, function)
+
+
+def run_rewritten(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    given = arguments_in((args, kwargs))
+    if current_scope().catching or not any(isinstance(x, Tensor | StandIn) for x in given):
+        return fn(*args, **kwargs)
+    # As under vmap, what the function creates can then come to differ by lane.
+    with entering():
+        result = map_leaves(_resolved, fn(*args, **kwargs), reuse=True)
+    return map_leaves(released, result, reuse=True)
 
 
 def _resolved(leaf: Any) -> Any:

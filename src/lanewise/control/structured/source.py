@@ -1,7 +1,6 @@
 """Finds a function's syntax tree, and makes a function like it from the rewritten tree."""
 
 from __future__ import annotations
-
 import __future__
 
 import ast

@@ -245,7 +245,9 @@ class _Function:
         body = self._body(block, needs)
         self._depth -= 1
         inner = [s for s in own_nodes(body) if _is_generated(s)]
-        shared = (name for s in inner for d in s.body if isinstance(d, ast.Nonlocal) for name in d.names)
+        shared = (
+            name for s in inner for d in s.body if isinstance(d, ast.Nonlocal) for name in d.names
+        )
         bound = (bound_in(body) - {s.name for s in inner}).union(shared)
         declarations: _Block = [
             kind(sorted(names))
@@ -266,7 +268,9 @@ class _Function:
         (then, some), (otherwise, more) = (self._function_of(side, needs) for side, _ in sides)
         bound = some | more
         kept = [self._kept(bound, needed) for _, needed in sides]
-        call = runtime_call("branch", test, load(then.name), load(otherwise.name), _cells(bound), *kept)
+        call = runtime_call(
+            "branch", test, load(then.name), load(otherwise.name), _cells(bound), *kept
+        )
         return [then, otherwise, ast.Expr(call)]
 
     def _if(self, node: ast.If, then: _Block, otherwise: _Block, needs: Needs) -> _Block:
@@ -306,7 +310,9 @@ class _Function:
         else:
             test = deferred(self._expressions.test(copy.deepcopy(node.test)))
             endless = liveness.is_endless(node)
-            call = runtime_call("repeat", ast.Constant(None) if endless else test, load(body.name), *state)
+            call = runtime_call(
+                "repeat", ast.Constant(None) if endless else test, load(body.name), *state
+            )
         done: _Block = [_assign([stopped], ast.Constant(False)), body, ast.Expr(call)]
         if node.orelse:
             left = frozenset({NORMAL} | (ways & {RETURN}))

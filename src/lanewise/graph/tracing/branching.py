@@ -94,7 +94,9 @@ class _Switch:
         stale = [c for c in written if any(b.written.get(c, c.value).is_stale for b in blocks)]
         cells = [cell for cell in written if cell not in stale]
         rows = [self._results_of(k, cells) for k in range(len(blocks))]
-        regions = [b.builder.region([s.node for s in row]) for b, row in zip(blocks, rows, strict=True)]
+        regions = [
+            b.builder.region([s.node for s in row]) for b, row in zip(blocks, rows, strict=True)
+        ]
         store.builder.source = source
         nodes = store.builder.switch(self._choice.node, regions)
         symbols = [self._symbol(node, column) for node, *column in zip(nodes, *rows, strict=True)]

@@ -20,7 +20,11 @@ _SPELLINGS = {
     **{f"special_{name}": name for name in POINTWISE},
     **{f"arc{name[1:]}": name for name in "asin acos atan atan2 asinh acosh atanh".split()},
     **{f"__{name}__": name for name in (*COMPARISONS, "mul", "pow", "neg", "abs")},
-    **{f"__{side}{name}__": f"bitwise_{name}" for name in ("and", "or", "xor") for side in ("", "r")},
+    **{
+        f"__{side}{name}__": f"bitwise_{name}"
+        for name in ("and", "or", "xor")
+        for side in ("", "r")
+    },
     **dict(
         pair.split("=")
         for pair in """absolute=abs negative=neg fix=trunc multiply=mul __rmul__=mul
@@ -89,7 +93,9 @@ def elementwise(site: Site, op: str, operands: Sequence[Any]) -> Any:
 def _plain(site: Site, *operands: Any, other: Any = None, exponent: Any = None) -> Any:
     op = _SPELLINGS[site.name]
     operands += tuple(x for x in (other, exponent) if x is not None)
-    return elementwise(site, op, operands) if len(operands) == POINTWISE[op].arity else NotImplemented
+    return (
+        elementwise(site, op, operands) if len(operands) == POINTWISE[op].arity else NotImplemented
+    )
 
 
 RULES.update(dict.fromkeys(_SPELLINGS, _plain))

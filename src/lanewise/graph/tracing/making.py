@@ -16,6 +16,7 @@ from lanewise.core.scope import current_scope
 from lanewise.core.torch_private import no_torch_function
 from lanewise.graph.build import union
 from lanewise.graph.ir import Type
+from lanewise.graph.rewrite.algebra import nested
 from lanewise.graph.tracing.site import Site, records
 from lanewise.ops.random import sampled
 
@@ -23,14 +24,8 @@ from lanewise.ops.random import sampled
 _LARGEST_LISTED = 64
 
 
-def _nested(value: Any) -> Any:
-    return tuple(map(_nested, value)) if isinstance(value, list) else value
-
-
 @records(
-    " ".join(
-        f"{name} {name}_like new_{name}" for name in ("zeros", "ones", "full", "empty")
-    )
+    " ".join(f"{name} {name}_like new_{name}" for name in ("zeros", "ones", "full", "empty"))
     + " tensor as_tensor asarray scalar_tensor arange linspace logspace eye"
 )
 def _constant(site: Site, *args: Any, **kwargs: Any) -> Any:
@@ -46,7 +41,7 @@ def _constant(site: Site, *args: Any, **kwargs: Any) -> Any:
         if any(word in site.name for word in ("zeros", "ones", "full", "empty")):
             value = like[(0,) * like.ndim].item() if like.numel() else 0
         elif 0 < like.numel() <= _LARGEST_LISTED:
-            value = _nested(like.tolist())
+            value = nested(like.tolist())
         else:
             return NotImplemented
         node = site.builder.constant(value, like.dtype, like.device, tuple(like.shape))

@@ -27,7 +27,6 @@ from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import check_depth, map_leaves, take_apart, with_leaves
 from lanewise.graph.ir import Node, Region
-from lanewise.graph.tracing.reducing import widened
 from lanewise.graph.tracing.store import Store, is_traced
 from lanewise.graph.tracing.tracer import Tracer
 
@@ -67,11 +66,26 @@ class Recording:
     passed: list[int]
     captured: list[torch.Tensor]
     written: list[int]
+    differentiated: list[int]  # the params that require grad
     returned: Any
     same_as_param: dict[int, int]  # results that are the very tensor given
     views_of_params: set[int]
     snapshot: Snapshot  # of what the function could reach before it ran
     stand_ins: tuple[Dim, ...]  # for the lane dims of the scope that it was called in
+
+    def given(self, leaves: Sequence[Any]) -> list[Any]:
+        """The values of the params that come from the arguments."""
+        return [x.tensor if type(x := leaves[k]) is Number else x for k in self.passed]
+
+    def delivered(self, inputs: Sequence[Any], results: list[Any]) -> Any:
+        """Makes the function's writes, and gives what it returns."""
+        first = len(results) - len(self.written)
+        for position, number in enumerate(self.written, first):
+            inputs[number].copy_(results[position])
+        for position, number in self.same_as_param.items():
+            if isinstance(inputs[number], torch.Tensor):
+                results[position] = inputs[number]
+        return self.rebuilt(results)
 
     def rebuilt(self, results: Sequence[Any]) -> Any:
         if type(self.returned) is _Output and not self.returned.is_number:
@@ -95,7 +109,9 @@ class _Output:
         self.position, self.is_number = position, is_number
 
 
-def record(fn: Callable[..., Any], arguments: Arguments, numbers: Collection[int] = ()) -> Recording:
+def record(
+    fn: Callable[..., Any], arguments: Arguments, numbers: Collection[int] = ()
+) -> Recording:
     """Raises Untraceable, and then leaves all as it was. The Python numbers among the leaves at
     ``numbers`` become params."""
     objects = [x for x in arguments.leaves if type(x) not in ATOMS and not torch.is_tensor(x)]
@@ -181,14 +197,17 @@ class _Recorder:
         given, passed = self._admitted(arguments.leaves, numbers)
         args, kwargs = with_leaves(arguments.tree, given)
         self._passed = len(passed)
-        with entering(interpreter=Tracer(store), frames=self._frames, lanes=None):
+        tracer = Tracer(store)
+        with entering(interpreter=tracer, frames=self._frames, lanes=None):
             result = prepared(fn)(*args, **kwargs)
             result = map_leaves(lambda x: x.as_tensor() if isinstance(x, Choice) else x, result)
             returned = map_leaves(self._output, result)
             written = self._written()
         after = Arguments(args, kwargs)
         if after.form != arguments.form or not all(map(is_, after.leaves, given)):
-            raise Untraceable("the function changes a list or dict that it was given; return a new one")
+            raise Untraceable(
+                "the function changes a list or dict that it was given; return a new one"
+            )
         store.root.is_open = False
         captured = [item.given for item in store.inputs[len(passed) :]]
         return Recording(
@@ -196,6 +215,7 @@ class _Recorder:
             passed,
             captured,
             written,
+            [k for k, item in enumerate(store.inputs) if item.first.requires_grad],
             returned,
             self._same_as_param,
             self._views_of_params,
@@ -236,7 +256,7 @@ class _Recorder:
         if id(traced) not in self._outputs:
             position = self._outputs[id(traced)] = len(self._results)
             symbol = store.read(traced)
-            self._results.append(widened(store.builder, symbol.node, symbol.dims))
+            self._results.append(store.builder.widened(symbol.node, symbol.dims))
             for number, item in enumerate(store.inputs):
                 if item.traced._cell is traced._cell and self._is_lasting(number):
                     if item.traced is traced:
@@ -254,7 +274,9 @@ class _Recorder:
             if item.traced._cell.value is item.first:
                 continue
             if not self._is_lasting(number):
-                raise Untraceable("the function writes to a tensor that a graph cannot keep track of")
+                raise Untraceable(
+                    "the function writes to a tensor that a graph cannot keep track of"
+                )
             written.append(number)
             self._results.append(store.content(item.traced._cell).node)
         return written

@@ -11,7 +11,7 @@ from lanewise.core.dim import Dim
 from lanewise.core.errors import Untraceable
 from lanewise.core.primitives import along
 from lanewise.core.registry import name_of
-from lanewise.graph.build import Axis, Builder, type_of
+from lanewise.graph.build import Axis
 from lanewise.graph.calls import FIRST, Call
 from lanewise.graph.ir import Node
 from lanewise.graph.tracing.probing import probe
@@ -31,15 +31,9 @@ def _is_plain(site: Site) -> bool:
 def _reduced(site: Site, op: str, input: torch.Tensor, over: Sequence[Axis], like: Any) -> Node:
     dtype, _ = site.form_of(like)
     x = site.node(input, None if op.startswith("arg") else torch.bool if op in _LOGICAL else dtype)
-    x = widened(site.builder, x, [axis for axis in over if isinstance(axis, Dim)])
+    x = site.builder.widened(x, [axis for axis in over if isinstance(axis, Dim)])
     node = site.builder.softmax(x, over) if op == "softmax" else site.builder.reduce(op, x, over)
     return site.builder.cast(node, dtype)
-
-
-def widened(builder: Builder, node: Node, dims: Sequence[Dim]) -> Node:
-    """The node, varying in name along these dims too."""
-    absent = [dim for dim in dims if dim not in set(type_of(node).dims)]
-    return builder.bind(builder.order(node, absent), range(len(absent)), absent) if absent else node
 
 
 _LOGICAL = ("any", "all")

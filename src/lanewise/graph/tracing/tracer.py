@@ -11,6 +11,7 @@ from lanewise.control.structured.source import prepared
 from lanewise.core.errors import Untraceable, refusals
 from lanewise.core.primitives import common, require
 from lanewise.core.registry import Op
+from lanewise.core.torch_private import takes_default_device
 from lanewise.graph.tracing import composing, elementwise, making, moving, reducing  # noqa: F401
 from lanewise.graph.tracing.branching import record_switch
 from lanewise.graph.tracing.derivatives import TracedLinearization
@@ -30,6 +31,7 @@ class Tracer:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._calls = 0
+        self._device = torch.get_default_device()
 
     def call(self, op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         store = self.store
@@ -42,6 +44,8 @@ class Tracer:
         store.mark_line()
         if func is common:
             return self._common(*args)
+        if self._device.type != "cpu" and takes_default_device(func) and not kwargs.get("device"):
+            kwargs = {**kwargs, "device": self._device}
         site = Site(store, op.name, func, args, kwargs)
         if not (store.began_with_grad or store.linearizations) and site.tracks_grad:
             raise Untraceable("grad is switched on inside a function that was called with it off")

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from lanewise.compiler.plan.nodes import dims_of, rebuild, shape_of, test_of
 from lanewise.core.dim import Dim
-from lanewise.graph.build import type_of, union
+from lanewise.graph.build import dims_of, shape_of, type_of, union
 from lanewise.graph.ir import Node, Region, Type
+from lanewise.graph.walking import kept, rebuild, test_of
 
 
 class Flattener:
@@ -113,11 +113,7 @@ def body_then_test(loop: Node) -> Region:
         for param, result in zip(test.params, body.results, strict=True)
     }
 
-    def keep(node: Node, nodes: list[Node]) -> Node:
-        nodes.append(node)
-        return node
-
-    after = rebuild(test, keep, new)
+    after = rebuild(test, kept, new)
     return Region(body.params, (*nodes, *after.nodes), (*after.results, *body.results))
 
 

@@ -1,0 +1,251 @@
+"""``lw.compile``: finds the trace that fits a call, or makes one, or else runs the call eagerly."""
+
+from __future__ import annotations
+
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from types import MethodType
+from typing import Any, NamedTuple
+
+import torch
+
+from lanewise.compiler.constants import ChangingConstants
+from lanewise.compiler.guards import Guard
+from lanewise.compiler.keys import constants_among, key_of
+from lanewise.compiler.program import Program
+from lanewise.compiler.uncompiled import obstacle_in, run_eagerly
+from lanewise.control.merge import describe
+from lanewise.core.dim import Dim
+from lanewise.core.errors import Source, Untraceable, user_line, warn_fallback
+from lanewise.core.reach import Snapshot
+from lanewise.core.scope import current_scope
+from lanewise.core.torch_private import count_function_modes, no_torch_function
+from lanewise.graph.rewrite import Rule
+from lanewise.graph.tracing import Arguments, record
+
+MAX_TRACES = 64  # kept for each kind of arguments, and as many kinds
+_MAX_STATES = 4  # kept for the same arguments, such as those of train() and eval()
+_QUIET_RETRACES = 128
+# An int is often a size or an axis, which a graph must know, so it stays a constant for longer.
+_VALUES_BEFORE_VARYING = {float: 1, int: 8}
+
+_tracing = threading.RLock()
+os.register_at_fork(after_in_child=_tracing._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+class Refusal(NamedTuple):
+    """Why a call runs eagerly. ``is_error`` if tracing raised, as the eager call then may."""
+
+    reason: str
+    source: Source | None
+    is_error: bool = False
+
+
+class _Entry(NamedTuple):
+    guard: Guard
+    outcome: Program | Refusal
+    arguments: list[Any]  # the objects whose ids are in the key
+
+
+class _Family:
+    """The traces of calls that differ only in their ints and floats and in Python state."""
+
+    def __init__(self) -> None:
+        self.entries: dict[Hashable, list[_Entry]] = {}
+        self.varying: tuple[int, ...] = ()  # the numbers that are passed to the kernels
+        self.may_vary = True
+        self.changing = ChangingConstants()
+        self._seen: dict[int, set[str]] = {}
+
+    def note(self, numbers: dict[int, Any]) -> None:
+        """Called before each trace."""
+        for position, number in numbers.items() if self.may_vary else ():
+            seen = self._seen.setdefault(position, set())
+            if position not in self.varying:
+                seen.add(repr(number))
+                if len(seen) > _VALUES_BEFORE_VARYING[type(number)]:
+                    self.varying = (*self.varying, position)
+
+    def fix_numbers(self) -> None:
+        self.varying, self.may_vary = (), False
+
+
+def _remember(cache: dict[Any, Any], key: Hashable, blank: Any) -> Any:
+    if key not in cache and len(cache) >= MAX_TRACES:
+        del cache[next(iter(cache))]
+    return cache.setdefault(key, blank)
+
+
+class Compiled:
+    """What ``lw.compile`` gives."""
+
+    def __init__(self, fn: Callable[..., Any], fullgraph: bool, rules: Sequence[Rule]) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self._fn, self._fullgraph, self._rules = fn, fullgraph, tuple(rules)
+        self._families: dict[Hashable, _Family] = {}
+        self._retraces = 0
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        if "<locals>" not in (name := getattr(self, "__qualname__", "<locals>")):
+            module = __import__(self.__module__, fromlist=["*"])
+            if (
+                functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
+                is self
+            ):  # type: ignore[arg-type,return-value]
+                return name
+        return Compiled, (self._fn, self._fullgraph, self._rules)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        scope = current_scope()
+        if scope.interpreter.recording:
+            return scope.interpreter.prepare(self._fn)(*args, **kwargs)
+        if obstacle := obstacle_in(scope):
+            return self._fall_back(Refusal(obstacle, None), args, kwargs)
+        lanes = scope.lane_dims() if scope.catching else ()
+        if lanes and not all(dim.size for dim in lanes):
+            return run_eagerly(self._fn, args, kwargs)
+        arguments = Arguments(args, kwargs)
+        family, entry, captured, is_new = self.entry_for(arguments, lanes)
+        program = entry.outcome
+        if not isinstance(program, Program):
+            return self._fall_back(program, args, kwargs)
+        try:
+            if scope.frames and program.draws:
+                raise _DrawsInVmap
+            if program.plan.fallbacks:
+                self._report_fallbacks(program)
+            return program(arguments.leaves, captured)
+        except (Warning, _NotFused, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            failure = error.with_traceback(None)
+        if is_new:
+            program.recording.snapshot.restore()
+        return self._after_failure(failure, program, family, args, kwargs)
+
+    def entry_for(
+        self, arguments: Arguments, lanes: tuple[Dim, ...]
+    ) -> tuple[_Family, _Entry, list[torch.Tensor], bool]:
+        """Also the tensors that the function captures, and whether it has just been traced."""
+        if count_function_modes():
+            device = torch.get_default_device()
+            with no_torch_function():
+                key, numbers = key_of(arguments, lanes)
+            key = key, device
+        else:
+            key, numbers = key_of(arguments, lanes)
+        if family := self._families.get(key):
+            for entry in family.entries.get(constants_among(numbers, family.varying), ()):
+                if (captured := entry.guard.captured_now(lanes)) is not None:
+                    self._retraces = 0
+                    return family, entry, captured, False
+        with _tracing:
+            family = _remember(self._families, key, _Family())
+            family.note(numbers)
+            entry = self._traced(arguments, family, lanes)
+            if family.varying and not isinstance(entry.outcome, Program):
+                family.fix_numbers()
+                entry = self._traced(arguments, family, lanes)
+            if entry.guard.is_reusable:
+                states = _remember(family.entries, constants_among(numbers, family.varying), [])
+                states[:] = entry, *states[: _MAX_STATES - 1]
+        self._count_retrace()
+        program = entry.outcome
+        return (
+            family,
+            entry,
+            program.recording.captured if isinstance(program, Program) else [],
+            True,
+        )
+
+    def _traced(self, arguments: Arguments, family: _Family, lanes: tuple[Dim, ...]) -> _Entry:
+        objects = [leaf for leaf in arguments.leaves if not isinstance(leaf, torch.Tensor)]
+        try:
+            recording = record(self._fn, arguments, family.varying)
+        except Untraceable as refusal:
+            why = Refusal(refusal.reason, refusal.source)
+        except Warning:
+            raise
+        except Exception as error:
+            why = Refusal(f"tracing it raises {error!r}", None, is_error=True)
+        else:
+            end = len(recording.passed)
+            numbers = range(end - len(family.varying), end)
+            compiler = functools.partial(Compiled, fullgraph=self._fullgraph, rules=self._rules)
+            program = Program(recording, numbers, self._rules, family.changing, compiler)
+            return _Entry(Guard(recording.snapshot, recording.captured, lanes), program, objects)
+        return _Entry(Guard(Snapshot([self._fn, *objects]), [], lanes), why, objects)
+
+    def _count_retrace(self) -> None:
+        self._retraces += 1
+        if self._retraces == _QUIET_RETRACES:
+            warn_fallback(
+                f"each of the last {_QUIET_RETRACES} calls was traced anew, because a shape or "
+                "some Python state had changed; pass changing numbers as arguments or tensors"
+            )
+
+    def _report_fallbacks(self, program: Program) -> None:
+        for step in program.plan.fallbacks:
+            source = next(iter(step.sources), None)
+            if self._fullgraph:
+                raise _NotFused(f"cannot fuse {source or user_line()}: {step.reason}")
+            warn_fallback(f"{step.reason}, so torch runs this step; lw.explain shows all", source)
+
+    def _fall_back(self, refusal: Refusal, args: tuple, kwargs: dict[str, Any]) -> Any:
+        if refusal.is_error:
+            result = run_eagerly(self._fn, args, kwargs)  # the user's own error goes first
+        if self._fullgraph:
+            raise RuntimeError(f"cannot compile {refusal.source or user_line()}: {refusal.reason}")
+        warn_fallback(f"lw.compile runs this function eagerly: {refusal.reason}", refusal.source)
+        return result if refusal.is_error else run_eagerly(self._fn, args, kwargs)
+
+    def _after_failure(
+        self, failure: Exception, program: Program, family: _Family, args: tuple, kwargs: dict
+    ) -> Any:
+        """A kernel only tells that a lane has failed. The eager path raises the loop's exception."""
+        if isinstance(failure, _DrawsInVmap):
+            reason = "it draws random numbers under a vmap; compile the vmap instead"
+            return self._fall_back(Refusal(reason, None), args, kwargs)
+        result = run_eagerly(self._fn, args, kwargs)
+        if program.draws:
+            # To hand out the second run would drop the draws that fail, and bias the result.
+            raise RuntimeError(
+                "a lane raised an exception that depends on its random draws; call the function "
+                "uncompiled to see it"
+            ) from failure
+        if family.varying:
+            family.fix_numbers()
+            return result
+        reason = str(failure) or "a lane raises an exception that the function handles; test first"
+        if self._fullgraph:
+            raise RuntimeError(f"cannot compile {user_line()}: {reason}") from failure
+        warn_fallback(f"lw.compile ran this call eagerly: {reason}")
+        return result
+
+
+class _NotFused(RuntimeError):
+    pass
+
+
+class _DrawsInVmap(Exception):
+    """A vmap that regroups must replay each lane's draws, and it cannot see those of a kernel."""
+
+
+def compile(
+    fn: Callable[..., Any] | None = None, *, fullgraph: bool = False, rules: Sequence[Rule] = ()
+) -> Any:
+    """A function that gives what ``fn`` gives, gradients too, from fused kernels.
+
+    It applies ``@structured`` itself. What cannot be fused runs eagerly with a
+    ``FallbackWarning``, or raises with ``fullgraph``. ``rules`` are further rewrite rules.
+    """
+    if fn is None:
+        return functools.partial(compile, fullgraph=fullgraph, rules=rules)
+    if not callable(fn):
+        raise TypeError(f"compile needs a function, not {describe(fn)}")
+    return Compiled(fn, fullgraph, rules)
