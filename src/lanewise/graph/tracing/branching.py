@@ -1,4 +1,4 @@
-"""Records a ``switch``: each branch once, and a result for each value or cell that they differ in."""
+"""Records a ``switch``: each branch once, and a result for each value or cell that differs."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lanewise.control.merge import UNSET, Like, Mismatch, merge
+from lanewise.core.dispatch import entering
 from lanewise.core.errors import Untraceable
 from lanewise.graph.build import param, union
 from lanewise.graph.ir import Node, Type
@@ -66,7 +67,7 @@ class _Switch:
             self._trees[k] = self._record(self._blocks[k], branches[k])
 
     def _record(self, block: Block, branch: Callable[[], Any]) -> Any:
-        with self._store.inside(block):
+        with self._store.inside(block), entering():
             take_back = self._store.checkpoint()
             try:
                 return branch()
