@@ -176,7 +176,7 @@ def draw(airports, nearest, metres, sample, failures, path):
     night, ink, accent = "#0a0f1e", "#d5dbea", "#4fd8eb"
 
     def route(a, b):
-        ends = dict(initial_idx=0, terminus_idx=0)
+        ends = {"initial_idx": 0, "terminus_idx": 0}
         lons, lats = np.array(geod.npts(lon[a], lat[a], lon[b], lat[b], 24, **ends)).T
         lons[1:][abs(np.diff(lons)) > 180] = np.nan  # a break at the edge of the map
         return np.column_stack(project(lons, lats))
@@ -190,14 +190,14 @@ def draw(airports, nearest, metres, sample, failures, path):
     for line in grid:
         axes.plot(*project(*line), color="#1b2440", linewidth=0.6, zorder=0)
 
-    shades = dict(cmap="plasma_r", norm=LogNorm(10, 10_000))
+    shades = {"cmap": "plasma_r", "norm": LogNorm(10, 10_000)}
     routes = [route(a, b) for a, b in enumerate(nearest.tolist())]
     axes.add_collection(LineCollection(routes, array=km.numpy(), linewidths=0.9, **shades))
     x, y = project(lon, lat)
     dots = axes.scatter(x, y, c=km.numpy(), s=2 + km.numpy() / 70, linewidths=0, **shades)
     for a in km.topk(min(8, len(km))).indices.tolist():
         label = f"{airports.cities[a]}\n{km[a]:,.0f} km"
-        place = dict(xytext=(0, -7), textcoords="offset points", ha="center", va="top")
+        place = {"xytext": (0, -7), "textcoords": "offset points", "ha": "center", "va": "top"}
         axes.annotate(label, (x[a], y[a]), color=ink, fontsize=9, **place)
     ends = sorted({end for pair in failures for end in pair})
     stuck = project(sample.lon[ends].rad2deg().numpy(), sample.lat[ends].rad2deg().numpy())
@@ -209,7 +209,7 @@ def draw(airports, nearest, metres, sample, failures, path):
     bar.set_ticks([10, 100, 1000], labels=["10 km", "100 km", "1,000 km"])
     bar.ax.set_xlim(10, max(1000, float(km.max())))
     bar.ax.tick_params(which="both", colors=ink)
-    title = dict(color=ink, ha="center")
+    title = {"color": ink, "ha": "center"}
     figure.text(0.5, 0.955, "How far is the next airport?", fontsize=22, **title)
     subtitle = f"{len(km):,} airports, each joined to the nearest of {len(km) - 1:,} others"
     figure.text(0.5, 0.922, subtitle, fontsize=12, **title)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
@@ -91,13 +92,12 @@ class Compiled:
         return self if instance is None else MethodType(self, instance)
 
     def __reduce__(self) -> Any:
-        if "<locals>" not in (name := getattr(self, "__qualname__", "<locals>")):
-            module = __import__(self.__module__, fromlist=["*"])
-            if (
-                functools.reduce(lambda x, part: getattr(x, part, None), name.split("."), module)
-                is self
-            ):  # type: ignore[arg-type,return-value]
-                return name
+        # A decorated function has taken the place of its original, so it goes by name.
+        name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return name
         return Compiled, (self._fn, self._fullgraph, self._rules)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -207,7 +207,7 @@ class Compiled:
     def _after_failure(
         self, failure: Exception, program: Program, family: _Family, args: tuple, kwargs: dict
     ) -> Any:
-        """A kernel only tells that a lane has failed. The eager path raises the loop's exception."""
+        """A kernel only tells that a lane failed. The eager path raises the loop's exception."""
         if isinstance(failure, _DrawsInVmap):
             reason = "it draws random numbers under a vmap; compile the vmap instead"
             return self._fall_back(Refusal(reason, None), args, kwargs)

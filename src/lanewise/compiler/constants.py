@@ -45,7 +45,7 @@ class ChangingConstants:
 
 
 def _liftable(region: Region) -> list[Node]:
-    settings = set()
+    settings: set[Node] = set()
     for node in region.walk():
         if node.op in POINTWISE:
             settings.update(node.args[len(node.args) - POINTWISE[node.op].settings :])

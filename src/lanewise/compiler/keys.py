@@ -41,7 +41,7 @@ def form_of(tensor: torch.Tensor, lanes: tuple[Dim, ...]) -> Hashable:
 
 def key_of(arguments: Arguments, lanes: tuple[Dim, ...]) -> tuple[Hashable, dict[int, Any]]:
     """The key without the ints and floats among the leaves, and those by position."""
-    parts: list[Hashable] = [
+    parts: list[Any] = [
         arguments.form,
         len(lanes),
         torch.is_grad_enabled(),
@@ -49,7 +49,8 @@ def key_of(arguments: Arguments, lanes: tuple[Dim, ...]) -> tuple[Hashable, dict
         torch.is_inference_mode_enabled(),
         autocast_state(),
     ]
-    numbers, firsts = {}, {}  # type: ignore[var-annotated]
+    numbers: dict[int, Any] = {}
+    firsts: dict[int, int] = {}
     for position, leaf in enumerate(arguments.leaves):
         kind = type(leaf)
         if isinstance(leaf, torch.Tensor):

@@ -162,7 +162,7 @@ def _power(base: Any, exponent: Any, kind: type) -> Any:
         interpreter = current_scope().interpreter
         if not interpreter.recording:
             return interpreter.switch(
-                exponent.tensor < 0, [whole, lambda: base ** (exponent * 1.0)]
+                exponent.tensor < 0, [whole, lambda: base ** operator.mul(exponent, 1.0)]
             )
         require(exponent.tensor >= 0, ValueError("an int to a negative power is not an int"))
         return whole()

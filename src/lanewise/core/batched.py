@@ -48,7 +48,7 @@ class Batched:
         return self.data.stride()[len(self.dims) :]
 
     def aligned(self, dims: Sequence[Dim], ndim: int = 0) -> torch.Tensor:
-        """A view with an axis for each of ``dims`` and at least ``ndim`` more; new ones are 1 long."""
+        """A view with an axis for each of ``dims`` and ``ndim`` or more; new ones are 1 long."""
         data, own = self.data, self.dims
         padding = ndim + len(own) - data.ndim
         if own is not dims and not same_dims(own, dims):
@@ -76,7 +76,7 @@ class Batched:
         return Batched(self.expanded(ordered), ordered)
 
     def memory_order(self) -> list[int] | None:
-        """The axes of ``data``, with one lane's sorted by falling stride; None if they already are."""
+        """The axes of ``data``, one lane's sorted by falling stride; None if they already are."""
         count, strides, shape = len(self.dims), self.data.stride(), self.data.shape
         spanning = [axis for axis in range(count, len(shape)) if shape[axis] > 1 and strides[axis]]
         by_stride = sorted(spanning, key=lambda axis: -strides[axis])

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 class Cell:
     """What one lane would call a storage. A write may swap ``value`` for a wider one.
 
-    ``value`` is a ``Batched``, or the tracer's symbol for one. ``scope`` is where the cell was made;
+    ``value`` is a ``Batched``, or the tracer's symbol for one. ``scope`` is where it was made;
     it is None for memory borrowed from a plain tensor, which can neither move nor grow.
     """
 
@@ -31,8 +31,8 @@ class Cell:
         self.twins: tuple[weakref.ref, ...] = ()
 
     def entangle(self, original: Any) -> None:
-        """Notes that in some lanes this copy should have been ``original`` itself, a cell or a plain
-        tensor. That only shows if one is written to while the other is still in use."""
+        """Notes that in some lanes this copy should have been ``original`` itself, a cell or a
+        plain tensor. That only shows if one is written to while the other is still in use."""
         others = [original]
         if isinstance(original, Cell):
             others += original.living_twins()

@@ -42,7 +42,7 @@ def _mend(grads: tuple, cotangents: tuple) -> tuple | None:
     given = [cotangent for cotangent in cotangents if cotangent is not None]
     if not given or all(map(_is_finite, grads)):
         return None
-    node = running_autograd_node()
+    node: Any = running_autograd_node()
     if type(node).__name__ in ("MmBackward0", "AddmmBackward0"):
         return _of_matrix_product(node, grads, given[0])
     # Called directly, a node has not yet summed the gradients of what was broadcast.

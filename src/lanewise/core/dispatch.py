@@ -42,7 +42,7 @@ def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return current_scope().interpreter.call(op, func, args, kwargs)
 
 
-Tensor._dispatch = staticmethod(dispatch)  # type: ignore[assignment]
+Tensor._dispatch = staticmethod(dispatch)
 
 
 def _lowered(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -92,7 +92,7 @@ class _Catcher(TorchFunctionMode):
             with self:
                 return step_aside(op, func, args, kwargs)
         if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
-            # Torch takes the mode off while it runs, but the calls of a lowering must be caught too.
+            # Torch takes the mode off while it runs, but a lowering's calls must be caught too.
             with self:
                 result = _lowered(op, func, args, kwargs)
             if result is not NotImplemented:

@@ -11,7 +11,9 @@ import torch
 
 _OUR_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_HELPERS = [os.path.join(sysconfig.get_path("stdlib"), f) for f in ("contextlib.py", "functools.py")]
+_HELPERS = [
+    os.path.join(sysconfig.get_path("stdlib"), f) for f in ("contextlib.py", "functools.py")
+]
 
 
 class DimensionBindError(Exception):

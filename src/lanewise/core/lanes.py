@@ -83,7 +83,7 @@ class Lanes:
         stamp = (cell.version, write_count(value.data))
         known = self._gathers.get(cell)
         if known is None or known[0] != stamp:
-            # Through the parent, whose copy is small: the gradient of a gather is as large as its source.
+            # Through the parent's small copy: the gradient of a gather is as large as its source.
             nearest = self.parent.read(cell) if self.parent else value
             known = self._gathers[cell] = (stamp, self.narrow(nearest))
         return known[1]
@@ -139,7 +139,7 @@ def take_lanes(value: Batched, index: Sequence[torch.Tensor], dim: Dim) -> Batch
 
 
 def roots_of(dims: Sequence[Dim], *, seen_from: Lanes | None = None) -> tuple[Dim, ...]:
-    """The dims with each flat one replaced by those it lists, as code in ``seen_from`` knows them."""
+    """The dims with each flat one replaced by those it lists, as seen in ``seen_from``."""
     found: dict[Dim, None] = {}
     for dim in dims:
         lanes = dim._lanes

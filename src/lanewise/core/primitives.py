@@ -35,7 +35,7 @@ def bind(tensor: torch.Tensor, axes: Sequence[int], dims: Sequence[Dim]) -> torc
 
 
 def order(tensor: torch.Tensor, dims: Sequence[Dim]) -> torch.Tensor:
-    """A view in which distinct ``dims`` lead the positional axes, by broadcast if they are absent."""
+    """A view in which distinct ``dims`` lead the positional axes, by broadcast if absent."""
     return _call(order, tensor, tuple(dims))
 
 

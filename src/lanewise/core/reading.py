@@ -17,7 +17,7 @@ from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import arguments_in, map_arguments
 
-on_reading_marked: Callable[[Tensor], None]  # set by custom_functions
+on_reading_marked: Any = None  # set by custom_functions
 
 
 def value_of(tensor: torch.Tensor) -> Batched:

@@ -25,13 +25,13 @@ class Op:
     ``lower`` rewrites a call as other calls, before any interpreter sees it. It gets the user's
     own arguments, and runs for calls on plain tensors too while a scope catches them.
 
-    ``rule`` runs the call eagerly. It gets a ``Batched`` for each tensor with dims and plain tensors
-    for the rest, and returns likewise. If the op writes, its first argument has the dims of all
-    others. If it is random, it must not write, and its second parameter is the dims that get draws
-    of their own besides those of its arguments.
+    ``rule`` runs the call eagerly. It gets a ``Batched`` for each tensor with dims and plain
+    tensors for the rest, and returns likewise. If the op writes, its first argument has the dims of
+    all others. If it is random, it must not write, and its second parameter is the dims that get
+    draws of their own besides those of its arguments.
 
-    ``write_back`` makes a copying op act as a view: ``write_back(result, *args)`` stores the changed
-    result in the first argument.
+    ``write_back`` makes a copying op act as a view: ``write_back(result, *args)`` stores the
+    changed result in the first argument.
     """
 
     name: str

@@ -59,6 +59,11 @@ class Scope:
     frames: tuple[Frame, ...] = ()
     catching: bool = False  # calls on plain tensors are seen too, and their results are Tensors
     functorch_level: int = 0
+    mapped: frozenset[Dim] = frozenset()  # those that a structured function's arguments came with
+
+    def repeats_along(self, dim: Dim) -> bool:
+        """Whether each lane of a dim of the user's has its own copy of what is made here."""
+        return dim in self.mapped or (self.lanes is not None and dim in self.lanes.hidden)
 
     def visible(self, dims: Sequence[Dim]) -> tuple[Dim, ...]:
         """The dims that a value varying along ``dims`` has here."""

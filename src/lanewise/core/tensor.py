@@ -15,7 +15,7 @@ from lanewise.core.torch_private import forward_grad_enabled, make_wrapper, no_t
 if TYPE_CHECKING:
     from lanewise.core.dim import Dim
 
-on_made_in_forward: Callable[[Tensor], None]  # set by custom_functions
+on_made_in_forward: Any = None  # set by custom_functions
 
 
 class Tensor(torch.Tensor):
@@ -88,7 +88,7 @@ class Tensor(torch.Tensor):
 
 
 def make_tensor(value: Any, cell: Cell, views: tuple[View, ...], lanes: Lanes | None) -> Tensor:
-    """Call with torch functions disabled. ``value`` is what the views of the cell give in ``lanes``."""
+    """Call with torch functions disabled. ``value`` is what the views give in ``lanes``."""
     if type(value) is Batched:
         data, count = value.data, len(value.dims)
         shape, strides = data.shape[count:], data.stride()[count:]

@@ -10,7 +10,7 @@ import torch.utils._pytree as _pytree
 
 no_torch_function = torch._C.DisableTorchFunction
 make_wrapper = torch.Tensor._make_wrapper_subclass
-shares_storage = torch._C._is_alias_of
+shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 function_modes = torch.overrides._get_current_function_mode_stack
 count_function_modes = torch._C._len_torch_function_stack
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -64,6 +64,7 @@ def schemas_of(name: str) -> list[Any]:
     return torch._C._jit_get_schemas_for_operator(f"aten::{name}")
 
 
+_allow_vmap_loops = torch._C._functorch._set_vmap_fallback_enabled  # type: ignore[attr-defined]
 _strict_vmaps = 0
 _strict_lock = threading.Lock()
 
@@ -74,13 +75,13 @@ def vmap_without_loops() -> Iterator[None]:
     global _strict_vmaps
     with _strict_lock:
         _strict_vmaps += 1
-        torch._C._functorch._set_vmap_fallback_enabled(False)
+        _allow_vmap_loops(False)
     try:
         yield
     finally:
         with _strict_lock:
             _strict_vmaps -= 1
-            torch._C._functorch._set_vmap_fallback_enabled(not _strict_vmaps)
+            _allow_vmap_loops(not _strict_vmaps)
 
 
 running_autograd_node = torch._C._current_autograd_node

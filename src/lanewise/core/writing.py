@@ -29,7 +29,7 @@ def write(
     scope: Scope,
     change: Callable[[Batched], None],
 ) -> None:
-    """Has ``change`` alter in place the live lanes of a view, by values that vary along some dims."""
+    """Has ``change`` alter the live lanes of a view, by values that vary along some dims."""
     lanes = scope.lanes
     check_in_scope(cell.value, lanes)
     if cell.twins and cell.living_twins():
@@ -65,6 +65,13 @@ def write(
         store()
 
 
+def picks_per_lane(cell: Cell, dim: Dim) -> bool:
+    """Whether an index along the dim picks from each lane's own copy of the cell, as in a vmap.
+    Otherwise all lanes scatter into one tensor."""
+    scope = cell.scope
+    return any(d._frame or (scope and scope.repeats_along(d)) for d in roots_of([dim]))
+
+
 def missing_dims(
     cell: Cell, views: Sequence[View], varying: Iterable[Dim], home: Lanes | None
 ) -> list[Dim]:
@@ -73,9 +80,7 @@ def missing_dims(
     present = set(cell.value.dims)
     for view in views:
         for dim in roots_of(view.adds, seen_from=home):
-            # An index that a vmap varies picks from each lane's own copy. One that the user's dim
-            # varies scatters into a single tensor.
-            if view.op.write_back is not None and any(d._frame for d in roots_of([dim])):
+            if view.op.write_back is not None and picks_per_lane(cell, dim):
                 wanted[dim] = None
             else:
                 present.add(dim)
@@ -88,7 +93,7 @@ def missing_dims(
                     f"{tuple(cell.value.shape)} that all lanes of the vmap share; create or clone "
                     "that tensor inside the function, or map over it"
                 )
-        elif cell.scope is None or any(view.adds for view in views):
+        elif cell.scope is None or (present != set(cell.value.dims) and not picks_per_lane(cell, dim)):
             raise DimensionBindError(
                 f"the values written differ along dim {dim} of size {dim.size}, which their target "
                 "does not have; reduce that dim or index the target with it"

@@ -138,6 +138,14 @@ class Builder:
         absent = [dim for dim in dims if dim not in set(type_of(x).dims)]
         return self.bind(self.order(x, absent), range(len(absent)), absent) if absent else x
 
+    def widened_in_place(self, x: Node, dims: Sequence[Dim]) -> Node:
+        """Like ``widened``, for a branch, where the dims may not be ordered."""
+        for dim in dims:
+            if dim not in set(type_of(x).dims):
+                always = self.pointwise("ge", self.arange(dim, type_of(x).device), 0)
+                x = self.pointwise("where", always, x, x)
+        return x
+
     def cast(self, x: Node, dtype: torch.dtype) -> Node:
         """x itself if it has that dtype."""
         kind = type_of(x)

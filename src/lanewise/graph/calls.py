@@ -47,7 +47,7 @@ class Operand:
 FIRST = Operand(0)
 
 
-def frozen(value: Any) -> Hashable:
+def frozen(value: Any) -> Any:
     """Equal only for values that no op could tell apart, unlike 0.0 and -0.0, or 1 and True."""
     if isinstance(value, tuple | list):
         return type(value), *map(frozen, value)

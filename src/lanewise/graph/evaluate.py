@@ -110,7 +110,7 @@ class Evaluator:
         return tensor if tensor.shape == kind.shape else tensor.expand(kind.shape).contiguous()
 
     def _arange(self, node: Node) -> torch.Tensor:
-        return arange(*self._dims(type_of(node).dims), type_of(node).device)
+        return arange(self._dims(type_of(node).dims)[0], type_of(node).device)
 
     def _bind(self, node: Node, x: torch.Tensor) -> torch.Tensor:
         return bind(x, node.params["axes"], [self._renaming.get(d, d) for d in node.params["dims"]])

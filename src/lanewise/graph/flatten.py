@@ -28,7 +28,7 @@ class Flattener:
         An ``arange`` among them asks for the position of each live lane along a hidden dim.
         """
         new: dict[Node, Node] = {}
-        own = {node for node in region.walk()}
+        own = set(region.walk())
         for part in (region, *(part for node in region.walk() for part in node.regions)):
             new.update((param, self._param(param)) for param in part.params)
         taken: dict[Node, Node] = {}

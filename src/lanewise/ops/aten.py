@@ -1,4 +1,4 @@
-"""The few ATen ops that ``torch.vmap`` cannot batch for us, as ``torch.func`` transforms send them."""
+"""ATen ops that ``torch.vmap`` cannot batch for us, as ``torch.func`` transforms send them."""
 
 from typing import Any
 

@@ -118,7 +118,8 @@ def _backward(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
     pairs = list(zip(map(value_of, outputs), _cotangents(outputs, given), strict=True))
     with no_torch_function():
         columns = [[x.expanded(dims_of(pair)) for x in pair] for pair in pairs]
-        torch.autograd.backward(*zip(*columns, strict=True), **kwargs)
+        roots, seeds = zip(*columns, strict=True)
+        torch.autograd.backward(roots, seeds, **kwargs)
 
 
 def differentiable_value(tensor: torch.Tensor) -> Batched | None:

@@ -27,7 +27,8 @@ def contract(terms: Sequence[Term], output: Sequence[Hashable]) -> torch.Tensor:
     sums_early = len(terms) > 2 or not {k for k in counts if counts[k] == 1} <= set(output)
     if sums_early and not result.is_complex() and has_values(result):
         if not result.detach().sum().isfinite():
-            return result.masked_fill(_is_nan(terms, output), torch.nan)
+            # Added, so that the gradient goes through as it would without.
+            return result + torch.zeros_like(result).masked_fill(_is_nan(terms, output), torch.nan)
     return result
 
 
@@ -35,7 +36,7 @@ def _is_nan(terms: Sequence[Term], output: Sequence[Hashable]) -> torch.Tensor:
     """Where the sum has a NaN term or both infinities, which summing early may have hidden."""
 
     def count(weight: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        """The sum of the weights' products, over the terms that have a factor that is not finite."""
+        """The sum of the weights' products, over the terms with a factor that is not finite."""
         every = [(weight(x.detach()).double(), labels) for x, labels in terms]
         finite = [
             (w * x.isfinite(), labels) for (w, labels), (x, _) in zip(every, terms, strict=True)

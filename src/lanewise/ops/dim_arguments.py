@@ -44,7 +44,7 @@ def _expand(tensor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _split(tensor: Any, sections: Any = None, dim: Any = 0, **kwargs: Any) -> Any:
-    return dim_functions.split(tensor, *kwargs.values() if sections is None else [sections], dim)
+    return dim_functions.split(tensor, next(iter(kwargs.values()), sections), dim)
 
 
 def _size(tensor: Any, dim: Any) -> int:
@@ -75,8 +75,8 @@ def lower_dims(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         args = (args[0], _members(args[1:]))
     positions = signature_of(func).axis_positions
     places = [*(k for k in positions if k < len(args)), *(k for k in kwargs if k in AXIS_KEYWORDS)]
-    given: dict[int | str, Any] = {**dict(enumerate(args)), **kwargs}
-    axes = {place: given.pop(place) for place in places}
+    given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
+    axes: dict[Any, Any] = {place: given.pop(place) for place in places}
     device = next((x.device for x in arguments_in(given) if isinstance(x, torch.Tensor)), None)
     given = map_arguments(lambda arg: _as_value(arg, op, device), given)
     if any(isinstance(axis, Dim | DimList) for axis in arguments_in(axes)):

@@ -1,6 +1,7 @@
 """The functions that turn dims into axes and axes into dims."""
 
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from math import prod
 from typing import Any
 
@@ -38,7 +39,7 @@ def checked_axes(tensor: torch.Tensor, axes: Iterable[Any]) -> list[Axis]:
                 )
             if not isinstance(axis, Dim | int):
                 raise TypeError(f"an axis must be a Dim or an int, not {axis!r}")
-            found.append(axis if type(axis) is Dim else lane_axis(axis, tensor.ndim))
+            found.append(axis if isinstance(axis, Dim) else lane_axis(axis, tensor.ndim))
     if len(set(found)) < len(found):
         raise ValueError(f"the axes {tuple(found)} name one more than once; list each just once")
     return found
@@ -51,7 +52,7 @@ def with_leading(tensor: torch.Tensor, axes: Sequence[Axis]) -> torch.Tensor:
     if len(dims) == len(axes):
         return view
     leading = iter(range(len(dims)))
-    sources = [next(leading) if type(axis) is Dim else axis + len(dims) for axis in axes]
+    sources = [next(leading) if isinstance(axis, Dim) else axis + len(dims) for axis in axes]
     return view.movedim(sources, list(range(len(axes))))
 
 
@@ -63,7 +64,7 @@ def order(tensor: torch.Tensor, *dims: Any) -> torch.Tensor:
         for group in ([[dim] for dim in entry] if isinstance(entry, DimList) else [entry])
     ]
     members = [checked_axes(tensor, g if isinstance(g, tuple | list) else [g]) for g in groups]
-    axes = members[0] if len(members) == 1 else checked_axes(tensor, sum(members, []))
+    axes = members[0] if len(members) == 1 else checked_axes(tensor, chain(*members))
     view = with_leading(tensor, axes)
     if all(len(group) == 1 for group in members):
         return view
@@ -122,7 +123,7 @@ def split(tensor: Any, split_size_or_sections: Any, dim: Axis = 0) -> tuple[torc
     tensor, sections = as_tensor(tensor), split_size_or_sections
     parts = list(sections) if isinstance(sections, Iterable) else [sections]
     if not any(type(part) is Dim for part in parts):
-        if type(dim) is Dim:
+        if isinstance(dim, Dim):
             raise TypeError(f"splitting along dim {dim} needs a Dim for each piece, not {sections}")
         return tuple(torch.split(tensor, sections, dim))
     if not all(type(part) is Dim for part in parts):

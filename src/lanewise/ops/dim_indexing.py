@@ -28,8 +28,10 @@ def bound(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, tuple]:
     if len(entries) <= tensor.ndim and all(type(entry) is Dim for entry in entries):
         return bind(tensor, range(len(entries)), entries), ()
     entries = _spelled_out(tensor, entries)
-    sizes, shape = iter(tensor.shape), []
-    axes, dims, rest = [], [], []
+    shape: list[int] = []
+    axes: list[int] = []
+    dims: list[Dim] = []
+    sizes, rest = iter(tensor.shape), []
     for entry in entries:
         if type(entry) is Dim or is_group(entry):
             group = [entry] if type(entry) is Dim else entry

@@ -58,7 +58,7 @@ def fallback(func: Any, *args: Any, **kwargs: Any) -> Any:
     return _by_loop(call, dims, sharing)
 
 
-Op.fallback = staticmethod(fallback)  # type: ignore[assignment]
+Op.fallback = staticmethod(fallback)
 
 
 # On these torch.vmap gives other results than the loop, or ones that depend on the other lanes.

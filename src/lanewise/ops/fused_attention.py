@@ -83,7 +83,9 @@ class Attention:
         elif mask is not None:
             mask = on_four_axes(mask)
         result = F.scaled_dot_product_attention(
-            *map(on_four_axes, (q, k, v)),
+            on_four_axes(q),
+            on_four_axes(k),
+            on_four_axes(v),
             attn_mask=None if is_causal else mask,
             is_causal=is_causal,
             scale=self._scale,

@@ -36,7 +36,7 @@ def _with_addend(func: Any, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs:
     if kwargs or len(args) != 3 or beta == 0 or alpha == 0:
         return NotImplemented
     addend, left, right = args
-    product = {"addmm": torch.mm, "addmv": torch.mv, "baddbmm": torch.bmm}[op_of(func).name]
+    product: Any = {"addmm": torch.mm, "addmv": torch.mv, "baddbmm": torch.bmm}[op_of(func).name]
     result = product(left, right)
     addend = addend.expand(result.shape).to(result.dtype)
     return (result if alpha == 1 else result * alpha) + (addend if beta == 1 else addend * beta)

@@ -50,7 +50,7 @@ def _operator(func: Callable[..., Any]) -> Callable[..., Any]:
 
 
 Tensor.order = dim_functions.order  # type: ignore[attr-defined]
-Tensor.index = dim_functions.index  # type: ignore[attr-defined]
+Tensor.index = dim_functions.index  # type: ignore[assignment,method-assign]
 Tensor.__reduce_ex__ = _reduce  # type: ignore[assignment,method-assign]
 Tensor.__deepcopy__ = _deepcopy  # type: ignore[assignment,method-assign]
 Tensor.__copy__ = lambda self: self.view_as(self)  # type: ignore[attr-defined]

@@ -103,7 +103,7 @@ def _repr(func: Any, tensor: torch.Tensor, **kwargs: Any) -> Any:
     labels = [*value.dims, *range(value.ndim)]
     order = list(range(len(labels)))
     with no_torch_function():
-        by_stride = sorted(order, key=lambda axis: -value.data.stride(axis))
+        by_stride = sorted(order, key=lambda axis: -value.data.stride()[axis])
         if [axis for axis in by_stride if axis >= len(value.dims)] == order[len(value.dims) :]:
             order = by_stride
         data = value.data.permute(order)

@@ -29,7 +29,7 @@ def _along(_: Any, name: str, value: Batched, axes: tuple[Dim | int, ...]) -> Ba
         return total
     place = {dim: position for position, dim in enumerate(value.dims)}
     count = len(place)
-    positions = [place.pop(axis) if type(axis) is Dim else count + axis for axis in axes]
+    positions = [place.pop(axis) if isinstance(axis, Dim) else count + axis for axis in axes]
     data = getattr(torch, name)(value.data, positions if positions[1:] else positions[0])
     return Batched(data, value.dims if name == "softmax" else tuple(place))
 
@@ -70,7 +70,7 @@ def _over_several(func: Any, *args: Any, **kwargs: Any) -> Any:
     if isinstance(axes, Sequence) and not axes and name in ("any", "all"):
         return NotImplemented
     if place == "dim" and len(args) == 2 and isinstance(args[1], bool):  # std(x, unbiased)
-        args, kwargs = args[:1], {**kwargs, "unbiased": args[1]}
+        kwargs, args = {**kwargs, "unbiased": args[1]}, args[:1]
     if axes is None or axes in ((), []):
         axes = range(max(value.ndim, 1))
     plain_sum = name == "sum" and len(args) + len(kwargs) == 1 + (place in (1, *kwargs))

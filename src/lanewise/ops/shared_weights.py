@@ -65,7 +65,8 @@ class _Convolution(torch.autograd.Function):
     ) -> Any:
         ctx.save_for_backward(x, weight)
         ctx.groups, ctx.geometry = groups, geometry
-        data = torch.convolution(x.flatten(0, 1), weight[0], None, *geometry, groups)
+        settings: Any = (*geometry, groups)
+        data = torch.convolution(x.flatten(0, 1), weight[0], None, *settings)
         return data.unflatten(0, x.shape[:2]).detach()
 
     @staticmethod

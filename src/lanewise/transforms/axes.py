@@ -49,7 +49,7 @@ def _same_kind(tree: Any, axes: Any) -> bool:
 
 
 class Inputs:
-    """The arguments of one call, with each mapped tensor taken out and its mapped axis put first."""
+    """The arguments of one call, with each mapped tensor taken out and that axis put first."""
 
     def __init__(self, args: tuple, in_dims: Any) -> None:
         if not isinstance(in_dims, int | tuple):

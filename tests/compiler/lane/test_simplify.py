@@ -116,7 +116,7 @@ def test_the_flags_of_a_traced_break_vanish():
         def body(x, broke, step):
             (broke,) = b.branch(x < 0.01, lambda: [yes], lambda: [broke])
             (x,) = b.branch(broke, lambda: [x], lambda: [b.apply("sin", x) / 2])
-            (step,) = b.branch(broke, lambda: [step], lambda: [step + 1])
+            step = step + 1
             return [test(broke, step), x, broke, step]
 
         state = [x, no, b.const(0, I64)]

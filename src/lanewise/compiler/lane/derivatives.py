@@ -177,7 +177,7 @@ _SLOPES: dict[str, Rule] = {
     "log10": lambda g, y, x: g / (x * math.log(10)),
     "log1p": lambda g, y, x: g / (x + 1),
     "sigmoid": lambda g, y, x: g * (1 - y) * y,
-    "logit": lambda g, y, x: where((x < 0) | (x > 1), math.nan, g / (x * (1 - x))),
+    "logit": lambda g, y, x: where((x < 0) | (x > 1), math.nan, g / (_call("abs", x) * (1 - x))),
     "logaddexp": lambda g, y, a, b: [g / (1 + _call("exp", d)) for d in (b - a, a - b)],
     "logaddexp2": lambda g, y, a, b: [g / (1 + _call("exp2", d)) for d in (b - a, a - b)],
     "xlogy": lambda g, y, a, b: _product_with_log(g, a, b, _call("log", b)),

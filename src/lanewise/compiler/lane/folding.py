@@ -3,6 +3,7 @@
 import math
 import operator
 import struct
+from typing import Any
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -208,7 +209,7 @@ def _select(
     return None
 
 
-_RULES: dict[str, Callable[..., Value | None]] = {
+_RULES: dict[str, Any] = {
     op: rule
     for ops, rule in [
         ("add sub", _sum),

@@ -1,7 +1,7 @@
 """Reverse mode: turns a program into one that computes its gradients.
 
-The new program runs the old one again and then walks back through it. Straight code and branches are
-computed afresh where the way back needs them. A loop is taken in one of two ways:
+The new program runs the old one again and then walks back through it. Straight code and branches
+are computed afresh where the way back needs them. A loop is taken in one of two ways:
 
 - With little state, it carries the derivatives of that state along, so it needs no tape and no
   second pass. Newton's method is the usual case.
@@ -278,7 +278,7 @@ class _Reverser(Rewriter):
         b, (body,), slots = self.builder, loop.blocks, self.slots(loop)
         crossing = self.activity.crossing(loop)
         first = self.read(cotangents, [loop.results[slot] for slot in slots])
-        # A ``for`` stands for a reduction, whose gradient torch sums more accurately than one by one.
+        # A ``for`` stands for a reduction, whose gradient torch sums with extra accuracy.
         first += [b.const(0, torch.float64 if loop.op == "for" else v.dtype) for v in crossing]
 
         def step_back(position: list[Scalar], carried: Sequence[Scalar]) -> list[Scalar]:

@@ -27,7 +27,7 @@ Piece = tuple[torch.Tensor, Sequence[torch.Tensor]]
 # Past this many pieces, one scatter of them all is quicker than one of each.
 _FEW_PIECES = 16
 
-# Below this many elements of state, copying every lane is quicker than finding those that must move.
+# Below this many elements of state, copying every lane is quicker than finding which must move.
 _WORTH_FILLING = 1 << 16
 
 

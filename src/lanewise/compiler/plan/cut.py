@@ -234,7 +234,8 @@ class Cut:
         return len(steps) - 1
 
     def _fill(self, group: Group) -> None:
-        computed, reads = set(group.roots), {}
+        computed = set(group.roots)
+        reads: dict[Node, None] = {}
         pending = list(group.roots)
         for node in pending:
             for source in self.survey.inputs[node]:

@@ -51,7 +51,7 @@ class _Kernel:
         self.buffers: dict[Node, list[int]] = {}
         for node in group.roots:
             if node in cut.stored:
-                shape = (*cut.layout(node), *shape_of(node), *group.parts)
+                shape: tuple[Size, ...] = (*cut.layout(node), *shape_of(node), *group.parts)
                 dtypes = reductions.state_types(node) if group.parts else [dtype_of(node)]
                 self.outputs += [(node, shape, dtype) for dtype in dtypes]
                 self.buffers[node] = [self.low.add_buffer(dtype, len(shape)) for dtype in dtypes]

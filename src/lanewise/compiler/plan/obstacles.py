@@ -41,7 +41,7 @@ _LIBRARIES = (
 
 
 class Obstacle(NamedTuple):
-    """``kind`` is "library" or "compacted" by design, and "fallback" for want of anything better."""
+    """``kind`` is "library" or "compacted" by design, and "fallback" for want of a kernel."""
 
     kind: str
     reason: str

@@ -38,7 +38,7 @@ def plan(
 
 
 class Plan:
-    """Takes and gives plain tensors, each with an axis for every dim of its node and then its shape.
+    """Takes and gives plain tensors, each with an axis for every dim of its node, then its shape.
 
     It writes to none of its inputs. Where a live lane would raise, it raises ``LaneFailed``.
     """

@@ -68,7 +68,8 @@ class Survey:
             return ()
         (x,), over = node.args, node.params["over"]
         reduced = set(over)
-        loops = tuple(axis for axis in (*self.long_dims(x), *self.rolled[x]) if axis in reduced)
+        axes: list[Axis] = [*self.long_dims(x), *self.rolled[x]]
+        loops = tuple(axis for axis in axes if axis in reduced)
         # The first of several ties wins, so these must meet their elements in order.
         return tuple(over) if loops and node.op in ("argmax", "argmin") else loops
 

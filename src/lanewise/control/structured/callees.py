@@ -33,7 +33,7 @@ _positions: WeakKeyDictionary[Any, tuple[int, Any, torch.Tensor]] = WeakKeyDicti
 def callee(fn: Any) -> Any:
     if isinstance(fn, BuiltinFunctionType | type):
         if fn.__name__ == "item" and may_differ(getattr(fn, "__self__", None)):
-            return partial(_item, fn.__self__)  # type: ignore[union-attr]
+            return partial(_item, fn.__self__)  # type: ignore[union-attr,arg-type]
         return _REPLACED.get(fn, fn)
     return fn if isinstance(fn, Choice) else prepared(fn, libraries=False)
 

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 from lanewise.control.choices import Choice
 from lanewise.control.structured.source import converted, prepared
 from lanewise.control.structured.statements import Unsupported
+from lanewise.control.numbers import Number
+from lanewise.core.dim import Dim
 from lanewise.core.dispatch import entering
 from lanewise.core.reach import is_foundation
 from lanewise.core.reading import released
@@ -39,13 +41,21 @@ def structured(fn: F) -> F:
 
 
 def run_rewritten(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    given = arguments_in((args, kwargs))
-    if current_scope().catching or not any(isinstance(x, Tensor | StandIn) for x in given):
+    scope, given = current_scope(), arguments_in((args, kwargs))
+    mapped = scope.mapped | dims_among(given)
+    has_dims = any(isinstance(x, Tensor | StandIn) for x in given)
+    if mapped == scope.mapped if scope.catching else not has_dims:
         return fn(*args, **kwargs)
     # As under vmap, what the function creates can then come to differ by lane.
-    with entering():
+    with entering(mapped=mapped):
         result = map_leaves(_resolved, fn(*args, **kwargs), reuse=True)
     return map_leaves(released, result, reuse=True)
+
+
+def dims_among(leaves: list[Any]) -> frozenset[Dim]:
+    """A dim that is itself passed is the function's to index with and to reduce."""
+    carried = (dim for x in leaves if isinstance(x, Tensor | Number) for dim in x.dims)
+    return frozenset(carried).difference(x for x in leaves if isinstance(x, Dim))
 
 
 def _resolved(leaf: Any) -> Any:

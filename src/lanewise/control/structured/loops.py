@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator
 from types import CellType
@@ -54,7 +55,7 @@ def lane_range(*bounds: Any) -> range | LaneRange:
         return range(*given)
     if any(isinstance(x, Number | float) and kind_of(x) is float for x in given):
         raise TypeError("'float' object cannot be interpreted as an integer")
-    given = [+x if isinstance(x, Number) else operator.index(x) for x in given]
+    given = [math.trunc(x) if isinstance(x, Number) else operator.index(x) for x in given]
     start, stop, step = [0, *given, 1] if len(given) == 1 else [*given, 1][:3]
     nonzero = step != 0
     require(getattr(nonzero, "tensor", nonzero), ValueError("range() arg 3 must not be zero"))
@@ -197,7 +198,7 @@ def _count(
         position, stop, step = counter.cell_contents, steps.stop, steps.step
         if stop is None:
             within = True
-        elif isinstance(step, Number):
+        elif not isinstance(step, int):
             within = ((step > 0) & (position < stop)) | ((step < 0) & (position > stop))
         else:
             within = position < stop if step > 0 else position > stop

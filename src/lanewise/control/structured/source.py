@@ -171,7 +171,7 @@ def _holds(node: _Definition, code: CodeType) -> bool:
         body = node.body
         first, last = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
         spans = [p for p in code.co_positions() if None not in p and (p[2], p[3]) != (0, 0)]
-        if not all(first <= (p[0], p[2]) and (p[1], p[3]) <= last for p in spans):  # type: ignore[operator]
+        if not all(first <= (p[0], p[2]) and (p[1], p[3]) <= last for p in spans):
             return False
     return _words_of(code) <= _words_in(node)
 

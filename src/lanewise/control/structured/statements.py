@@ -244,7 +244,7 @@ class _Function:
             raise Unsupported(reason, block[0].lineno if block else self._function.lineno)
         body = self._body(block, needs)
         self._depth -= 1
-        inner = [s for s in own_nodes(body) if _is_generated(s)]
+        inner: list[Any] = [s for s in own_nodes(body) if _is_generated(s)]
         shared = (
             name for s in inner for d in s.body if isinstance(d, ast.Nonlocal) for name in d.names
         )
@@ -309,9 +309,8 @@ class _Function:
             call = runtime_call("each", items, is_named, load(body.name), *state)
         else:
             test = deferred(self._expressions.test(copy.deepcopy(node.test)))
-            endless = liveness.is_endless(node)
             call = runtime_call(
-                "repeat", ast.Constant(None) if endless else test, load(body.name), *state
+                "repeat", ast.Constant(None) if liveness.is_endless(node) else test, load(body.name), *state
             )
         done: _Block = [_assign([stopped], ast.Constant(False)), body, ast.Expr(call)]
         if node.orelse:

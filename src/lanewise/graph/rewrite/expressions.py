@@ -16,12 +16,14 @@ ALONG_AXES = REDUCTIONS | {"softmax", "norm"}
 _OPERATORS = {
     **{name: name for name in "add sub mul pow matmul".split()},
     **{name: f"bitwise_{name}" for name in ("and", "or", "xor")},
-    **{"truediv": "div", "floordiv": "floor_divide", "mod": "remainder"},
+    "truediv": "div",
+    "floordiv": "floor_divide",
+    "mod": "remainder",
 }
 
 
 class Axes:
-    """What a reduction runs over. Dims overload ``==``, so a plain tuple of them would not unify."""
+    """What a reduction runs over. Dims overload ``==``, so a tuple of them would not unify."""
 
     def __init__(self, axes: Sequence[Axis]) -> None:
         self.axes = tuple(axes)

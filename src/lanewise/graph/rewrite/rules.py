@@ -98,8 +98,8 @@ class Rule:
     """Puts ``replacement`` in place of ``pattern`` wherever ``guard`` holds.
 
     All three take the same arguments. The first two are written with torch's pointwise ops,
-    reductions and ``@``. A matched tensor has ``dtype``, ``shape``, ``dims``, and ``value`` if it is
-    a constant. ``exact`` is a promise that the rule does not change rounding.
+    reductions and ``@``. A matched tensor has ``dtype``, ``shape``, ``dims``, and ``value`` if it
+    is a constant. ``exact`` is a promise that the rule does not change rounding.
     """
 
     def __init__(
@@ -175,4 +175,4 @@ def _fitted(builder: Builder, new: Node, old: Node, rule: Rule) -> Node:
     if not fits or got.dtype != wanted.dtype or not set(got.dims) <= set(wanted.dims):
         one, other = (f"{x.dtype}{list(x.shape)} with dims {x.dims}" for x in (got, wanted))
         raise TypeError(f"at {old.source} {rule.name} puts {one} in place of {other}; add a guard")
-    return builder.widened(builder.expand(new, wanted.shape), wanted.dims)
+    return builder.widened_in_place(builder.expand(new, wanted.shape), wanted.dims)

@@ -11,7 +11,7 @@ from lanewise.graph.rewrite.effects import draws
 from lanewise.graph.rewrite.record import Applied
 
 
-def _frozen(value: Any) -> Hashable:
+def _frozen(value: Any) -> Any:
     """Equal only for values that no op could tell apart, unlike 0.0 and -0.0, or 1 and True."""
     if isinstance(value, tuple | list):
         return tuple(map(_frozen, value))

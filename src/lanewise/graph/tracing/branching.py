@@ -11,6 +11,7 @@ import torch
 from lanewise.control.merge import UNSET, Like, Mismatch, merge
 from lanewise.core.dispatch import entering
 from lanewise.core.errors import Untraceable
+from lanewise.core.scope import current_scope
 from lanewise.graph.build import param, union
 from lanewise.graph.ir import Node, Type
 from lanewise.graph.tracing.site import on_device
@@ -67,7 +68,7 @@ class _Switch:
             self._trees[k] = self._record(self._blocks[k], branches[k])
 
     def _record(self, block: Block, branch: Callable[[], Any]) -> Any:
-        with self._store.inside(block), entering():
+        with self._store.inside(block), entering(mapped=current_scope().mapped.union(block.dims)):
             take_back = self._store.checkpoint()
             try:
                 return branch()

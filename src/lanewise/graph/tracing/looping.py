@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from lanewise.control.merge import UNSET, Like
+from lanewise.core.dispatch import entering
 from lanewise.core.errors import Untraceable
+from lanewise.core.scope import current_scope
 from lanewise.core.trees import map_leaves
 from lanewise.graph.build import param, type_of, union
 from lanewise.graph.ir import Node, Type
@@ -70,7 +72,7 @@ class _Loop:
         self._is_settled = set(going.dims) <= set(self._lanes) or not (self._models or self._cells)
         self._lanes = union([self._lanes, going.dims])
         stepping = store.new_block(going.dims)
-        with store.inside(stepping):
+        with store.inside(stepping), entering(mapped=current_scope().mapped.union(stepping.dims)):
             state, carried = self._enter(self._as_param)
             start, unions = store.cells_made, len(store.joined_aliases)
             before = {cell: cell.value for cell in self._cells}

@@ -16,6 +16,7 @@ import torch
 
 from lanewise.control.choices import Choice
 from lanewise.control.numbers import DTYPE_OF, Number
+from lanewise.control.structured.decorator import dims_among
 from lanewise.control.structured.source import prepared
 from lanewise.core.dim import Dim
 from lanewise.core.dispatch import entering
@@ -48,7 +49,7 @@ class Arguments:
         self.leaves: list[Any] = []
         self.form = self._flattened(args, 0), self._flattened(kwargs, 0) if kwargs else None
 
-    def _flattened(self, tree: Any, depth: int) -> Hashable:
+    def _flattened(self, tree: Any, depth: int) -> Any:
         if isinstance(tree, torch.Tensor) or (parts := take_apart(tree)) is None:
             self.leaves.append(tree)
             return None
@@ -198,7 +199,8 @@ class _Recorder:
         args, kwargs = with_leaves(arguments.tree, given)
         self._passed = len(passed)
         tracer = Tracer(store)
-        with entering(interpreter=tracer, frames=self._frames, lanes=None):
+        mapped = current_scope().mapped | dims_among(given)
+        with entering(interpreter=tracer, frames=self._frames, lanes=None, mapped=mapped):
             result = prepared(fn)(*args, **kwargs)
             result = map_leaves(lambda x: x.as_tensor() if isinstance(x, Choice) else x, result)
             returned = map_leaves(self._output, result)

@@ -74,7 +74,7 @@ def _norm(
     if ord == 2:
         return _reduce(site, x, dim, keepdim, op="norm")
     sizes = x.to(dtype or x.dtype).abs()
-    reduce = {1: torch.sum, float("inf"): torch.amax, -float("inf"): torch.amin}.get(ord)
+    reduce: Any = {1: torch.sum, float("inf"): torch.amax, -float("inf"): torch.amin}.get(ord)
     return reduce(sizes, axes_of(x, dim), keepdim) if reduce else NotImplemented
 
 

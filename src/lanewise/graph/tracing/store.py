@@ -15,11 +15,11 @@ from lanewise.core.reading import value_of
 from lanewise.core.scope import ROOT, Scope, ambient, current_scope
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
-from lanewise.core.writing import missing_dims
+from lanewise.core.writing import missing_dims, picks_per_lane
 from lanewise.graph.build import Builder, union
 from lanewise.graph.ir import Node
 from lanewise.graph.tracing.symbols import Block, Symbol, TracedCell, dense_strides
-from lanewise.graph.tracing.views import Detached, Step
+from lanewise.graph.tracing.views import Detached, Picked, Step
 
 MAX_DEPTH = 48
 
@@ -175,6 +175,12 @@ class Store:
             raise Untraceable(str(error)) from None
         if steps and not ordered.isdisjoint(varying):
             raise Untraceable("a view is written values that have a dim which the view has ordered")
+        picked = [dim for step in steps if isinstance(step, Picked) for dim in step.adds]
+        if scattered := [d for d in picked if not picks_per_lane(cell, d)]:
+            raise Untraceable(
+                f"a graph cannot hold a write through an index with dim {scattered[0]}, which its "
+                "tensor lacks; compute a new tensor instead"
+            )
         node = new.node
         for step, base in zip(steps[::-1], self._nodes_along(traced, 1)[::-1], strict=False):
             node = step.stored(self.block, base, node)

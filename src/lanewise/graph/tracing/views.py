@@ -80,8 +80,6 @@ class Picked(Step):
         return builder.take(base, *(index.node for index in self.index))
 
     def stored(self, block: Block, base: Node, new: Node) -> Node:
-        if any(dim._frame is None for dim in self.adds):
-            raise _unwritable(f"an index with dims {self.adds} that its tensor lacks")
         return block.builder.put(base, new, *(index.node for index in self.index))
 
 

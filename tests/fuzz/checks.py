@@ -1,0 +1,128 @@
+"""Runs one program in every way that Lanewise offers, and holds each to the loop."""
+
+import warnings
+
+import torch
+
+import lanewise as lw
+from tests.fuzz.programs import IN_DIMS
+from tests.oracle import assert_same, gradients, loop
+
+TOLERANCES = {"rtol": 1e-6, "atol": 1e-8}
+_FAULTS = (IndexError, KeyError, AssertionError, ZeroDivisionError)
+
+
+def _outcome(run, args, differentiate):
+    """The kind of exception, or else the results and their gradients."""
+    args = [x.clone().requires_grad_(differentiate and x.dtype == torch.float64) for x in args]
+    try:
+        result = run(*args)
+    except _FAULTS as error:
+        return type(error), None
+    except RuntimeError as error:
+        if "ZeroDivisionError" not in str(error):
+            raise
+        return ZeroDivisionError, None
+    return result, lambda: gradients(result, args)
+
+
+def _expected(looped, args):
+    result, pull = _outcome(looped, args, True)
+    try:
+        return result, pull and pull()
+    except RuntimeError:  # a write has spoilt what the loop's own gradient needs
+        return result, None
+
+
+def _compare(run, args, expected):
+    want, want_grads = expected
+    got, pull = _outcome(run, args, want_grads is not None)
+    if isinstance(want, type) or isinstance(got, type):
+        assert got is want, (got, want)
+        return
+    assert_same(got, want, **TOLERANCES)
+    for ours, theirs in zip(pull(), want_grads, strict=True) if want_grads else ():
+        # Where the loop's gradient is NaN, ours may be finite.
+        finite = theirs.isfinite()
+        assert_same(ours[finite], theirs[finite], rtol=1e-5, atol=1e-7)
+
+
+def _on_dims(fn):
+    def paired(x, v, k, y, *shared):
+        i, j = lw.dims(2)
+        results = fn(x[i], v[j], k[j], y[i], *shared)
+        return tuple((result + (i * j * 0).to(result.dtype)).order(i, j) for result in results)
+
+    return paired
+
+
+def _on_pairs(fn, mapping):
+    return mapping(mapping(fn, (None, 0, 0, None, None, None, None)), (0, None, None, 0, *IN_DIMS[4:]))
+
+
+def _exported(batched, args):
+    try:
+        graph = lw.trace(batched)(*args)
+    except RuntimeError as error:
+        assert "cannot trace" in str(error)
+        return batched
+    return graph.rewrite() if len(args[0]) == 19 else graph.to_fx()
+
+
+def check(program, extra):
+    """``extra`` picks one of the slower ways. Gives whether the program was fused whole."""
+    fn, args = program.function, program.args
+    batched, structured = lw.vmap(fn, IN_DIMS), lw.vmap(lw.structured(fn), IN_DIMS)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", lw.FallbackWarning)
+        if not len(args[0]):
+            for run in (structured, lw.compile(batched)):
+                assert [x.shape for x in run(*args)] == [(0,), (0, 3), (0,), (0,)]
+            return True
+        expected = _expected(loop(fn, IN_DIMS), args)
+        _compare(batched, args, expected)
+        _compare(structured, args, expected)
+        with warnings.catch_warnings(record=True) as fallbacks:
+            warnings.simplefilter("always", lw.FallbackWarning)
+            _compare(lw.compile(batched), args, expected)
+        if not isinstance(expected[0], type):
+            _check_extra(fn, args, expected, extra)
+    return not fallbacks
+
+
+def _check_extra(fn, args, expected, extra):
+    few = (*(x[:3] for x in args[:4]), *args[4:])
+    if extra == "export":
+        _compare(_exported(lw.vmap(fn, IN_DIMS), args), args, (expected[0], None))
+    elif extra == "nested":
+        expected = _expected(_on_pairs(fn, loop), few)
+        _compare(_on_pairs(lw.structured(fn), lw.vmap), few, expected)
+        _compare(lw.compile(_on_pairs(fn, lw.vmap)), few, expected)
+    elif extra == "inside":
+        _compare(lw.vmap(lw.compile(fn), IN_DIMS), args, expected)
+    elif extra == "dims":
+        expected = _expected(_on_pairs(fn, loop), few)
+        try:
+            if not isinstance(expected[0], type):
+                _compare(_on_dims(lw.structured(fn)), few, expected)
+                _compare(lw.compile(_on_dims(lw.structured(fn))), few, expected)
+        except RuntimeError as error:  # dims cannot regroup, so they refuse what a vmap would
+            if "in only some lanes" not in str(error):
+                raise
+    elif extra == "grad" and expected[1] is not None:
+        _check_each_gradient(fn, args)
+
+
+def _check_each_gradient(fn, args):
+    def loss(*args):
+        scalar, vector, *_ = fn(*args)
+        return scalar + vector.sum()
+
+    want = loop(torch.func.grad(loss, (0, 4)), IN_DIMS)(*args)
+    each = lw.vmap(lw.grad(lw.structured(loss), (0, 4)), IN_DIMS)
+    for run in (each, lw.compile(each)):
+        for ours, theirs in zip(run(*args), want, strict=True):
+            assert_same(ours[theirs.isfinite()], theirs[theirs.isfinite()], rtol=1e-5, atol=1e-7)
+
+
+EXTRAS = [None] * 15 + ["export", "nested", "inside", "dims", "grad"]
