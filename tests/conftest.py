@@ -1,9 +1,19 @@
+import shutil
+
 import pytest
 import torch
+
+from lanewise.compiler import cuda
+from lanewise.compiler.plan import launch
+from tests.compiler.cuda import on_host
 
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where tests make their tensors")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "cpu: makes its tensors on the CPU whatever --device says")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -14,10 +24,25 @@ def _kernel_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _seeded():
-    torch.manual_seed(0)
-
-
-@pytest.fixture(scope="session")
 def device(request):
-    return torch.device(request.config.getoption("--device"))
+    """The default device of each test, which starts from the same seed."""
+    torch.manual_seed(0)
+    chosen = torch.device(request.config.getoption("--device"))
+    is_low_level = request.path.parent.name in ("cpu", "lane", "unify")
+    if chosen.type == "cpu" or is_low_level or request.node.get_closest_marker("cpu"):
+        yield torch.device("cpu")
+        return
+    torch.backends.cudnn.allow_tf32 = False
+    with chosen:
+        yield chosen
+
+
+@pytest.fixture(params=["native", "cuda as host code"])
+def back_end(request, device, monkeypatch):
+    """Runs a test of ``lw.compile`` with the device's own kernels, and with the CUDA renderer's."""
+    if request.param != "native":
+        if device.type != "cpu":
+            pytest.skip("the CUDA kernels run on the GPU itself")
+        if not (cuda.is_available() and shutil.which("g++")):
+            pytest.skip("needs NVRTC and g++")
+        monkeypatch.setattr(launch, "_compile", on_host.compile_kernel)

@@ -87,8 +87,6 @@ _SPELLED_OTHERWISE = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "amax": lambda *xs: torch.stack(xs).amax(0),
     "amin": lambda *xs: torch.stack(xs).amin(0),
-    "running_max": torch.maximum,
-    "running_min": torch.minimum,
     "norm": lambda *xs: torch.linalg.vector_norm(torch.stack(xs), dim=0),
     **{
         name: _with_numbers(getattr(F, name))

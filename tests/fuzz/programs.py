@@ -48,7 +48,9 @@ FORMS = {
 }
 FORMS = {kind: [form.strip() for form in text.split("|")] for kind, text in FORMS.items()}
 WRITES = """u[{x}] = {s} | u[{i} % 3] = {s} | u += {v} | u[1:] *= {c} | u[u > 0.37] = {c} | out[{x}] += {s}
-    | view.copy_({v}[:2] + 0) | out[{i} % 3] = {s} | out.add_({v}) | view[0] = {s} | j += 1""".split("|")
+    | view.copy_({v}[:2] + 0) | out[{i} % 3] = {s} | out.add_({v}) | view[0] = {s} | j += 1""".split(
+    "|"
+)
 FAULTS = ["a = a + w[k]", "j = j + 6 // k", "if {p}: raise KeyError('asked to')", "assert {p}"]
 
 
@@ -149,7 +151,9 @@ class _Writer:
             *["    z = big[0] * x"] * self.is_wide,
         ]
         wide = " + z.sum()" * self.is_wide
-        return "\n".join([*start, *self.lines, f"    return a + b{wide}, out + u + v, j + n, y + 0\n"])
+        return "\n".join(
+            [*start, *self.lines, f"    return a + b{wide}, out + u + v, j + n, y + 0\n"]
+        )
 
 
 def program_from(rng):

@@ -62,7 +62,11 @@ def _elementwise(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, di
     args, kwargs = map_arguments(as_value, (args, kwargs))
     if isinstance(kwargs.get("alpha"), Number):
         kwargs["alpha"] = kwargs["alpha"].agreed()
-    if op.name in _COMPARISONS and torch.is_tensor(args[0]) and torch.can_cast(args[0].dtype, torch.int64):
+    if (
+        op.name in _COMPARISONS
+        and torch.is_tensor(args[0])
+        and torch.can_cast(args[0].dtype, torch.int64)
+    ):
         args = (args[0].long(), *args[1:])  # the number may lie outside a narrow type
     operands = arguments_in((args, kwargs))
     tensors = [x for x in operands if isinstance(x, torch.Tensor)]

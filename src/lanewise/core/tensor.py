@@ -78,6 +78,8 @@ class Tensor(torch.Tensor):
         """Takes on the other's identity, for ops such as ``squeeze_`` that change no element."""
         self._cell, self._views, self._value = other._cell, other._views, other._value
         self._lanes, self._stamp = other._lanes, other._stamp
+        with no_torch_function():
+            self.data = other  # torch's own code reads the wrapper's shape
         self._show_requires_grad()
 
     def _show_requires_grad(self) -> None:

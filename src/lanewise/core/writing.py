@@ -93,7 +93,9 @@ def missing_dims(
                     f"{tuple(cell.value.shape)} that all lanes of the vmap share; create or clone "
                     "that tensor inside the function, or map over it"
                 )
-        elif cell.scope is None or (present != set(cell.value.dims) and not picks_per_lane(cell, dim)):
+        elif cell.scope is None or (
+            present != set(cell.value.dims) and not picks_per_lane(cell, dim)
+        ):
             raise DimensionBindError(
                 f"the values written differ along dim {dim} of size {dim.size}, which their target "
                 "does not have; reduce that dim or index the target with it"

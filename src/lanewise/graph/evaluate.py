@@ -20,6 +20,7 @@ from lanewise.graph.calls import Call, autocasting
 from lanewise.graph.ir import REDUCTIONS, Node, Region, Type
 from lanewise.graph.pointwise import POINTWISE
 from lanewise.graph.walking import inputs_of
+from lanewise.ops.reductions import extreme
 
 # The dims that stand for those of the graph in one run. A dim that is not listed stands for itself.
 Renaming = Mapping[Dim, Dim]
@@ -148,6 +149,8 @@ class Evaluator:
             return torch.linalg.vector_norm(x, dim=axes)
         if node.op == "norm":
             return x.abs()
+        if node.op in ("amax", "amin") and x.requires_grad:
+            return extreme(node.op, _merged(x, axes))
         if not axes or (len(axes) > 1 and node.op in ("prod", "argmax", "argmin")):
             x, axes = _merged(x, axes), [-1]
         result = getattr(torch, node.op)(x, axes[0] if len(axes) == 1 else axes)

@@ -37,6 +37,13 @@ def _detach(func: Any, tensor: Tensor) -> Any:
     return copy
 
 
+@lowering("aten.squeeze_", "aten.unsqueeze_", "aten.transpose_", "aten.t_")
+def _of_metadata_alone(func: Any, tensor: Tensor, *args: Any) -> Any:
+    name = op_of(func).name.removeprefix("aten.").removesuffix("_")
+    tensor._become(_call(getattr(torch.Tensor, name), tensor, *args))
+    return tensor
+
+
 @rule("aten.detach", "aten.alias")
 def _alias(func: Any, value: Batched) -> Batched:
     return Batched(func(value.data), value.dims)

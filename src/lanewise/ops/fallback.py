@@ -38,7 +38,13 @@ class _Call:
 
     def in_lane(self, dims: Dims, lane: Sequence[int]) -> Any:
         position = dict(zip(dims, lane, strict=True))
-        return self([x.data[tuple(position[dim] for dim in x.dims)] for x in self.batched])
+        tensors = [x.data[tuple(position[dim] for dim in x.dims)] for x in self.batched]
+        if not self.op.writes:
+            return self(tensors)
+        # On a copy: autograd would take a write to one lane for a write to all.
+        tensors[0] = tensors[0].clone()
+        self(tensors)
+        return tensors[0]
 
 
 def fallback(func: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,9 +68,16 @@ Op.fallback = staticmethod(fallback)
 
 
 # On these torch.vmap gives other results than the loop, or ones that depend on the other lanes.
-@rule(*"as_strided as_strided_ as_strided_scatter as_strided_copy".split())
+@rule(*"as_strided as_strided_scatter as_strided_copy".split())
 def lane_by_lane(func: Any, *args: Any, **kwargs: Any) -> Any:
     return _by_loop(*_prepared(func, args, kwargs))
+
+
+@rule("linspace", "logspace")
+def _spaced(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under ``torch.vmap`` these round to integers in another way."""
+    is_whole = (dtype := kwargs.get("dtype")) and not (dtype.is_floating_point or dtype.is_complex)
+    return lane_by_lane(func, *args, **kwargs) if is_whole else NotImplemented
 
 
 def _prepared(func: Any, args: tuple, kwargs: dict[str, Any]) -> tuple[_Call, Dims, set[Dim]]:
@@ -153,7 +166,11 @@ def _by_loop(call: _Call, dims: Dims, sharing: set[Dim]) -> Any:
             f"{len(results)} lanes; express it with other ops if this is slow"
         )
     if call.op.writes:
-        return call.arguments[0][0]
+        target = call.arguments[0][0]
+        if results[0].shape != target.shape:
+            raise RuntimeError(f"{call.op.name} changes the shape of its target")
+        target.aligned(dims).copy_(torch.stack(results).unflatten(0, sizes))
+        return target
     columns = iter(zip(*map(arguments_in, results), strict=True))
 
     def stacked(first: Any) -> Any:

@@ -155,3 +155,30 @@ def _one_hot(func: Any, tensor: Any, num_classes: Any = -1) -> Any:
         largest = tensor.data.reshape(*sizes_of(tensor.dims), tensor.shape.numel()).amax(-1)
         num_classes = common_size(Batched(largest, tensor.dims)) + 1
     return Batched(func(tensor.data, num_classes), tensor.dims)
+
+
+@lowering("select_scatter", "slice_scatter", "diagonal_scatter")
+def _into_view(func: Any, input: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
+    """Under ``torch.vmap`` these give wrong gradients for an input that lanes share."""
+    views: dict[str, Any] = {"select": torch.select, "slice": _sliced, "diagonal": torch.diagonal}
+    view = views[func.__name__.removesuffix("_scatter")]
+    if view(input, *args, **kwargs).shape != src.shape:
+        return NotImplemented
+    # With the dims of both, even where a new tensor could not gain any.
+    result = torch.where(src.new_ones((), dtype=torch.bool), input, input)
+    view(result, *args, **kwargs).copy_(src)
+    return result
+
+
+def _sliced(input: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
+    return input[(*[slice(None)] * lane_axis(dim, input.ndim), slice(start, end, step))]
+
+
+@lowering("index_fill", "index_fill_")
+def _index_fill(func: Any, input: Any, dim: int, index: Any, value: Any) -> Any:
+    """Under ``torch.vmap`` the gradient of the value counts a repeated index twice."""
+    if not isinstance(value, torch.Tensor) or not input.ndim:
+        return NotImplemented
+    blank = torch.zeros(input.shape[dim], dtype=torch.bool, device=input.device)
+    mask = blank.index_fill(0, index, True)[(..., *[None] * (input.ndim - 1 - dim % input.ndim))]
+    return input.masked_fill_(mask, value) if op_of(func).writes else input.masked_fill(mask, value)

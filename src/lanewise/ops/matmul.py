@@ -36,6 +36,8 @@ def _with_addend(func: Any, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs:
     if kwargs or len(args) != 3 or beta == 0 or alpha == 0:
         return NotImplemented
     addend, left, right = args
+    if not left.dtype.is_floating_point and not left.dtype.is_complex:
+        alpha, beta = int(alpha), int(beta)  # torch gives them the type of the operands
     product: Any = {"addmm": torch.mm, "addmv": torch.mv, "baddbmm": torch.bmm}[op_of(func).name]
     result = product(left, right)
     addend = addend.expand(result.shape).to(result.dtype)

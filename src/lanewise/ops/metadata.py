@@ -46,7 +46,9 @@ def _of_data(func: Any, value: Batched, *args: Any, **kwargs: Any) -> Any:
     return func(value.data, *args, **kwargs)
 
 
-@rule(*"data_ptr untyped_storage storage _typed_storage __dlpack__ set_ is_set_to".split())
+@rule(
+    *"data_ptr untyped_storage storage _typed_storage __dlpack__ set_ is_set_to as_strided_".split()
+)
 def _of_memory(func: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     reason = f"{func.__name__} needs one lane's memory; use torch ops on the tensor instead"
     go_lane_by_lane(current_scope().lane_dims(), reason)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lanewise.core.batched import Batched, dims_of
+from lanewise.core.batched import Batched, as_batched, dims_of
 from lanewise.core.registry import lowering, op_of, rule
 from lanewise.core.trees import map_arguments
 from lanewise.ops.layout import labelled
@@ -85,6 +85,13 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
         dtype, device = result_dtype(tensors), result_device(tensors)
         args, kwargs = map_arguments(lambda x: _converted(x, dtype, device), (args, kwargs))
     return _broadcast(func, args, kwargs, tensors)
+
+
+@rule("clamp", "clip", fresh=True)
+def _clamp(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch's gradient for two bounds takes the input to be as large as either."""
+    dims = dims_of((input, *args, *kwargs.values()))
+    return pointwise(func, as_batched(input).leading(dims), *args, **kwargs)
 
 
 def _needs_conversion(tensors: list) -> bool:

@@ -91,8 +91,7 @@ def _over_one_or_all(func: Any, *args: Any, **kwargs: Any) -> Any:
     count = len(value.dims)
     flat = value.data.flatten(count) if value.ndim else value.data.unsqueeze(-1)
     if name in ("max", "min"):
-        # Over everything these share the gradient among ties, as amax and amin do.
-        return Batched(getattr(torch, f"a{name}")(flat, -1), value.dims)
+        return Batched(extreme(f"a{name}", flat), value.dims)
     if name in ("median", "nanmedian"):
         return Batched(_median_sharing_ties(func, flat), value.dims)
     result = func(flat, dim=-1, **({"dtype": kwargs["dtype"]} if "dtype" in kwargs else {}))
@@ -102,6 +101,18 @@ def _over_one_or_all(func: Any, *args: Any, **kwargs: Any) -> Any:
             result[ones] if torch.is_tensor(result) else type(result)([x[ones] for x in result])
         )
     return labelled(result, value.dims)
+
+
+def extreme(name: str, flat: torch.Tensor) -> torch.Tensor:
+    """``amax`` or ``amin`` along the last axis, with the gradient of ``max()``: ties share it, and
+    so do NaNs."""
+    if not flat.requires_grad or not torch.is_grad_enabled():
+        return getattr(flat, name)(-1)
+    # Through where(), since amax would pass a cotangent that is NaN to all the elements.
+    is_best, nans = flat == getattr(flat.detach(), name)(-1, keepdim=True), flat.isnan()
+    best = getattr(flat.where(is_best, -torch.inf if name == "amax" else torch.inf), name)(-1)
+    count = nans.sum(-1)
+    return torch.where(count > 0, flat.where(nans, 0).sum(-1) / count.clamp_min(1), best)
 
 
 def _median_sharing_ties(func: Any, flat: torch.Tensor) -> torch.Tensor:

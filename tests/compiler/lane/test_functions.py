@@ -185,7 +185,7 @@ def one_by_one(function, *operands):
 def assert_like_torch(name, actual, expected, operands):
     # torch's trigamma has only single precision, and these give either zero, as their code falls.
     eps = torch.finfo(torch.float32 if name == "trigamma" else actual.dtype).eps
-    signed = name not in ("amax", "amin", "running_max", "running_min", "i1", "i1e")
+    signed = name not in ("amax", "amin", "i1", "i1e")
     close = torch.isclose(actual, expected, rtol=16 * eps, atol=4 * eps, equal_nan=True)
     zeros = (actual == 0) & (expected == 0) & (operands[0] == 0) & signed
     wrong = ~close | zeros & (actual.signbit() != expected.signbit())

@@ -150,11 +150,9 @@ def reduction(op, first):
     [
         ("add", 0, torch.sum),
         ("mul", 1, torch.prod),
-        ("running_max", -math.inf, torch.amax),
-        ("running_min", math.inf, torch.amin),
     ],
 )
-def test_reductions_with_ties_and_zeros(op, first, function):
+def test_reductions_with_zeros(op, first, function):
     x = torch.randint(6, (20, 4, 3)).float().requires_grad_()
     weight, g = torch.tensor(0.5, requires_grad=True), torch.randn(20)
     program = build(reduction(op, first), [x, weight, g], 1, [INT])

@@ -55,7 +55,7 @@ def _minimum(g: Scalar, y: Scalar, a: Scalar, b: Scalar) -> list[Scalar]:
 
 
 def _extreme(g: Scalar, y: Scalar, *elements: Scalar) -> list[Scalar]:
-    hits = [element.eq(y) for element in elements]
+    hits = [element.eq(y) | element.ne(element) for element in elements]
     share = g / functools.reduce(Scalar.__add__, [hit.cast(g.dtype) for hit in hits])
     return [where(hit, share, 0) for hit in hits]
 
@@ -81,8 +81,6 @@ _ROUTES: dict[str, Rule] = {
     "maximum": lambda g, y, a, b: _minimum(g, y, b, a),
     "amin": _extreme,
     "amax": _extreme,
-    "running_min": _extreme,
-    "running_max": _extreme,
     "fmin": lambda g, y, a, b: _either((a <= b) | b.ne(b), g),
     "fmax": lambda g, y, a, b: _either((a >= b) | b.ne(b), g),
     "clamp": _clamp,

@@ -30,7 +30,6 @@ from lanewise.compiler.lane.program import (
     Value,
 )
 from lanewise.compiler.lane.rewriter import Rewriter
-from lanewise.compiler.lane.ties import ATTACH, share_ties
 
 # Carrying derivatives takes a reverse sweep of each step for each float of state, and a register
 # for each derivative.
@@ -47,7 +46,6 @@ def differentiate(program: Program, wanted: Sequence[int], seeded: Collection[in
     ignores the other outputs. One more buffer follows for each gradient. Those that are not among
     its ``filled_buffers`` must hold zeros. It fails only where ``program`` does.
     """
-    program = share_ties(program)
     activity = Activity(program, wanted, seeded)
     targets, buffers = {}, list(program.buffers)
     for number in wanted:
@@ -75,7 +73,7 @@ class _Reverser(Rewriter):
     def statement(self, statement: Statement, args: list[Scalar]) -> Sequence[Scalar]:
         if statement.op in WRITES or (statement.op == "fail" and not self.is_first_pass):
             return []
-        return args[:1] if statement.op == ATTACH else super().statement(statement, args)
+        return super().statement(statement, args)
 
     def bind(self, values: Iterable[Value], copies: Iterable[Scalar]) -> None:
         self.copies.update(zip(values, copies, strict=True))
@@ -129,9 +127,7 @@ class _Reverser(Rewriter):
             self.rewind(statement, cotangents)
         elif (result := statement.results[0]) in cotangents and op != "load":
             g, y = cotangents.pop(result), self.copies[result]
-            self.add(
-                cotangents, statement.args, [g, g] if op == ATTACH else pull_back(op, g, y, args)
-            )
+            self.add(cotangents, statement.args, pull_back(op, g, y, args))
 
     def drain(self, sink: Sink, total: Scalar) -> None:
         op, buffer = self.targets[sink.buffer]

@@ -58,7 +58,7 @@ class _Formula:
 
     def map(self, op: str, *args: Node) -> Node:
         """A pointwise op whose first operand is the largest."""
-        dtype = torch.bool if op in ("eq", "isfinite") else dtype_of(args[-1])
+        dtype = torch.bool if op in ("eq", "isfinite", "isnan") else dtype_of(args[-1])
         return self.add(op, args, replace(type_of(args[0]), dtype=dtype))
 
     def reduce(self, op: str, x: Node) -> Node:
@@ -101,6 +101,7 @@ class _Formula:
         best = self.extreme(self.node.op)
         shift = self.if_finite(best)
         tied = self.map("eq", self.x, self.spread(best))
+        tied = self.map("logical_or", tied, self.map("isnan", self.x))
         excess = self.map("where", tied, self.map("sub", self.x, self.spread(shift)), self.zero())
         count = self.reduce("sum", self.cast(tied, dtype_of(self.x)))
         return self.map("add", self.map("div", self.reduce("sum", excess), count), shift)

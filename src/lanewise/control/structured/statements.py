@@ -310,7 +310,10 @@ class _Function:
         else:
             test = deferred(self._expressions.test(copy.deepcopy(node.test)))
             call = runtime_call(
-                "repeat", ast.Constant(None) if liveness.is_endless(node) else test, load(body.name), *state
+                "repeat",
+                ast.Constant(None) if liveness.is_endless(node) else test,
+                load(body.name),
+                *state,
             )
         done: _Block = [_assign([stopped], ast.Constant(False)), body, ast.Expr(call)]
         if node.orelse:

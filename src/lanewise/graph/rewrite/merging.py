@@ -75,7 +75,9 @@ def _merged(between: dict[Node, None], values: list[Node], second: Node) -> list
     for before, after in zip(first.regions, second.regions, strict=True):
         builder = Builder(first.source)
         new = {
-            node: builder.widened_in_place(before.results[node.params["position"]], type_of(node).dims)
+            node: builder.widened_in_place(
+                before.results[node.params["position"]], type_of(node).dims
+            )
             for node in rest
             if node.op == "result"
         }

@@ -28,6 +28,8 @@ def record_opaque(site: Site, op: Op) -> Any:
         raise Untraceable(
             f"the shape that {site.name} or a mask gives depends on data; use torch.where"
         )
+    if site.name.startswith("as_strided"):
+        raise Untraceable(f"{site.name} reads memory, which a graph does not have; use unfold")
     with without_draws(site) if op.random else nullcontext():
         outcome = site.outcome
     others = [x for x in arguments_in(outcome.returned) if not isinstance(x, torch.Tensor | None)]

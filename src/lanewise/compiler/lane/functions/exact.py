@@ -134,17 +134,6 @@ def amin(*elements: Scalar) -> Scalar:
     return functools.reduce(functools.partial(elements[0].builder.apply, "minimum"), elements)
 
 
-@of_numbers
-def running_max(best: Scalar, x: Scalar) -> Scalar:
-    """A step of an ``amax`` that is the state of a ``for``, from a constant. See ``ties``."""
-    return amax(best, x)
-
-
-@of_numbers
-def running_min(best: Scalar, x: Scalar) -> Scalar:
-    return amin(best, x)
-
-
 @of_floats
 def norm(*elements: Scalar) -> Scalar:
     """Unlike the root of a sum of squares, it has a gradient of zero at the origin."""

@@ -1,0 +1,232 @@
+"""Holds every operator of PyTorch's OpInfo database to the loop.
+
+``python -m tests.ops.sweep`` runs them all and prints the counts that the manual gives.
+"""
+
+import argparse
+import itertools
+import random
+import warnings
+from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from unittest import mock
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+
+import lanewise as lw
+from lanewise.ops import fallback
+from tests.oracle import assert_same, gradients, loop, tensors_in, tree_map
+
+OPS = {op.full_name: op for op in op_db if not op.name.startswith("jiterator")}  # those need CUDA
+LANES = 3
+# From best to worst. An op counts under the worst that any of its calls met.
+OUTCOMES = ["not run", "rule", "torch.vmap", "loop", "refused", "differs"]
+
+# Only the types of these results can be compared: they are random, or memory that was never set.
+_UNREPEATABLE = """empty rand dropout bernoulli multinomial normal uniform exponential cauchy geometric
+    rrelu fractional_max_pool lowrank resize_ resize_as_ attention_forward""".split()
+
+
+def _is_repeatable(op, sample):
+    return not any(
+        word in op.full_name for word in _UNREPEATABLE if word != "normal" or "ize" not in op.name
+    ) and not sample.kwargs.get("dropout_p")
+
+
+def _leaves(tree):
+    if type(tree) in (tuple, list, dict):
+        return [
+            x for part in (tree.values() if type(tree) is dict else tree) for x in _leaves(part)
+        ]
+    return [tree]
+
+
+def _filled(tree, tensors):
+    if type(tree) is dict:
+        return {key: _filled(part, tensors) for key, part in tree.items()}
+    if type(tree) in (tuple, list):
+        return type(tree)(_filled(part, tensors) for part in tree)
+    return next(tensors) if isinstance(tree, torch.Tensor) else tree
+
+
+def _tensors_of(sample):
+    leaves = _leaves((sample.input, sample.args, sample.kwargs))
+    return [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+
+
+def _batches(op, dtype, most, rng):
+    """Each sample, with its tensors stacked over other draws of the same sample."""
+    tracks = op.supports_autograd and dtype.is_floating_point
+    draws = [list(op.sample_inputs("cpu", dtype, tracks, set_seed=False)) for _ in range(LANES)]
+    rows = list(zip(*draws, strict=False))
+    for row in rng.sample(rows, min(most, len(rows))):
+        first = _tensors_of(row[0])
+        if any(x.layout is not torch.strided or x.is_nested for x in first):
+            continue
+        forms = [[(x.shape, x.dtype) for x in _tensors_of(sample)] for sample in row]
+        lanes = [
+            _tensors_of(s) if form == forms[0] else first
+            for s, form in zip(row, forms, strict=True)
+        ]
+        columns = zip(*lanes, strict=True)
+        yield row[0], [torch.stack(c).detach().requires_grad_(c[0].requires_grad) for c in columns]
+
+
+def _mixes(count, rng):
+    mixes = [mix for mix in itertools.product((0, None), repeat=min(count, 6)) if 0 in mix]
+    chosen = mixes if len(mixes) <= 7 else [mixes[0], *rng.sample(mixes[1:], 6)]
+    return [(*mix, *[None] * (count - len(mix))) for mix in chosen]
+
+
+def _calls(op, sample, batches, rng):
+    """Functions of tensors, each with its arguments and a way to map it."""
+
+    def call(*tensors, variant=op.op):
+        input, args, kwargs = _filled((sample.input, sample.args, sample.kwargs), iter(tensors))
+        result = variant(input, *args, **kwargs)
+        return tree_map(lambda x: x if torch.is_tensor(x) else torch.tensor(x or 0), _plain(result))
+
+    def in_place(first, *others):
+        return call(first.clone(), *others, variant=op.inplace_variant)
+
+    def mapped(mix):
+        return lambda fn, vmap: vmap(fn, mix)
+
+    def twice(fn, vmap):
+        outer = tuple(0 if k % 2 == 0 else None for k in range(len(batches)))
+        inner = tuple(0 if k % 2 or k == 0 else None for k in range(len(batches)))
+        return vmap(vmap(fn, inner), outer)
+
+    if not batches:  # a constructor
+        yield lambda _: call(), [torch.zeros(LANES)], mapped(0)
+        return
+    for mix in _mixes(len(batches), rng):
+        args = [x if axis == 0 else x[0] for x, axis in zip(batches, mix, strict=True)]
+        yield call, args, mapped(mix)
+    yield call, [torch.stack([batches[0], batches[0].flip(0), batches[0]]), *batches[1:]], twice
+    if op.inplace_variant and torch.is_tensor(sample.input):
+        yield in_place, batches, mapped(0)
+    if len(batches) > 1 and batches[0].dtype == torch.float64:
+        yield call, [batches[0].float(), *batches[1:]], mapped(0)
+    if isinstance(op, BinaryUfuncInfo) and len(batches) == 2 and batches[1].numel():
+        scalars = batches[1].reshape(LANES, -1)[:, 0]
+        narrow = batches[0].to(torch.float32 if scalars.is_floating_point() else torch.int32)
+        yield call, [narrow, scalars], mapped(0)
+        yield call, [scalars, narrow[0]], mapped((0, None))
+
+
+def _plain(result):
+    return [_plain(x) for x in result] if isinstance(result, tuple | list) else result
+
+
+def _fresh(args):
+    return [x.detach().clone().requires_grad_(x.requires_grad) for x in args]
+
+
+def _outcome(fn, args, mapping, wrap, is_repeatable):
+    theirs, ours = _fresh(args), _fresh(args)
+    try:
+        want = mapping(fn, loop)(*theirs)
+    except Exception:
+        return "not run", None
+    with (
+        warnings.catch_warnings(record=True) as caught,
+        mock.patch.object(fallback, "_by_torch_vmap", wraps=fallback._by_torch_vmap) as borrowed,
+    ):
+        warnings.simplefilter("always", lw.FallbackWarning)
+        try:
+            got = wrap(mapping(fn, lw.vmap))(*ours)
+        except Exception as error:
+            return "refused", error
+    try:
+        if is_repeatable:
+            _compare(got, want, ours, theirs)
+        else:
+            assert [(x.shape, x.dtype) for x in tensors_in(got)] == [
+                (x.shape, x.dtype) for x in tensors_in(want)
+            ]
+    except AssertionError as error:
+        return "differs", error
+    except Exception as error:
+        return "refused", error
+    if any(warning.category is lw.FallbackWarning for warning in caught):
+        return "loop", None
+    return "torch.vmap" if borrowed.called else "rule", None
+
+
+def _compare(got, want, ours, theirs):
+    narrowest = min(
+        (x.dtype.itemsize for x in (*tensors_in(want), *theirs) if x.is_floating_point()), default=8
+    )
+    is_single = narrowest < 8 or any(x.dtype == torch.complex64 for x in tensors_in(want))
+    tolerance = 2e-2 if narrowest == 2 else 1e-3 if is_single else 1e-6
+    assert_same(got, want, rtol=tolerance, atol=tolerance)
+    if narrowest == 2:  # kernels keep more digits on the way back
+        return
+    try:
+        expected = gradients(want, theirs)
+    except (RuntimeError, NotImplementedError):
+        return
+    for one, other in zip(gradients(got, ours), expected, strict=True):
+        finite = other.isfinite()
+        assert_same(one[finite], other[finite], rtol=tolerance, atol=tolerance)
+
+
+def check(name, most=4, compiled=False):
+    """The worst outcome of the op, the error that came with it, and how many calls were compared."""
+    op, rng, worst, count = OPS[name], random.Random(name), ("not run", None), 0
+    torch.manual_seed(0)
+    supported = op.supported_dtypes("cpu")
+    floats = [t for t in (torch.float64, torch.float32, torch.complex128) if t in supported]
+    others = [t for t in (torch.int64, torch.bool) if t in supported]
+    if isinstance(op, UnaryUfuncInfo | BinaryUfuncInfo):  # longer sums round too much to compare
+        others += [t for t in (torch.uint8, torch.bfloat16) if t in supported]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for dtype, share in [
+            *((t, most) for t in floats[:1]),
+            *((t, -(-most // 4)) for t in others),
+        ]:
+            for sample, batches in _batches(op, dtype, share, rng):
+                calls = list(_calls(op, sample, batches, rng))
+                for call in rng.sample(calls, min(2, len(calls))) if compiled else calls:
+                    wrap = lw.compile if compiled else lambda fn: fn
+                    outcome = _outcome(*call, wrap, _is_repeatable(op, sample))
+                    count += outcome[0] != "not run"
+                    if OUTCOMES.index(outcome[0]) > OUTCOMES.index(worst[0]):
+                        worst = (
+                            outcome[0],
+                            outcome[1] and f"{outcome[1]!r:.300} on {sample.summary():.300}",
+                        )
+    return *worst, count
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(OPS))
+    parser.add_argument("--samples", type=int, default=24, help="the most for each op")
+    parser.add_argument("--compiled", action="store_true")
+    options = parser.parse_args()
+    found, calls = defaultdict(list), 0
+    context = get_context("fork")
+    with ProcessPoolExecutor(None, context, torch.set_num_threads, (1,)) as pool:
+        settings = itertools.repeat(options.samples), itertools.repeat(options.compiled)
+        for name, (outcome, error, count) in zip(
+            options.names, pool.map(check, options.names, *settings), strict=True
+        ):
+            found[outcome].append(name)
+            calls += count
+            if error:
+                print(f"{name}: {outcome}: {error}", flush=True)
+    print(f"{len(options.names)} ops, {calls:,} calls")
+    for outcome in OUTCOMES:
+        names = found[outcome] if outcome not in ("rule", "torch.vmap") else ()
+        print(f"{outcome}: {len(found[outcome])}", *names)
+    return bool(found["differs"])
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
