@@ -94,4 +94,6 @@ def _solve(start, mu):
 
 
 def van_der_pol(y, mu):
-    return _waiting(_solve, Array2f(y.T.contiguous().numpy()), Float(mu.numpy()))
+    run = _waiting(_solve, Array2f(y.T.contiguous().numpy()), Float(mu.numpy()))
+    run.answer = lambda columns: torch.stack([column.torch() for column in columns], 1)
+    return run

@@ -26,7 +26,15 @@ def form_of(tensor: torch.Tensor, lanes: tuple[Dim, ...]) -> Hashable:
             if not value.dims:
                 return form_of(value.data, lanes)
             dims = tuple(positions.get(dim, dim) for dim in value.dims)
-            return dims, value.shape, value.strides, value.dtype, value.device, value.requires_grad
+            return (
+                dims,
+                value.shape,
+                value.strides,
+                value.dtype,
+                value.device,
+                value.requires_grad,
+                value.data.is_neg(),
+            )
     if tensor.layout is not torch.strided or tensor.is_nested:
         return tensor.layout, None
     return (
@@ -36,6 +44,7 @@ def form_of(tensor: torch.Tensor, lanes: tuple[Dim, ...]) -> Hashable:
         tensor.dtype,
         tensor.device,
         tensor.requires_grad,
+        tensor.is_neg(),
     )
 
 
@@ -66,4 +75,6 @@ def key_of(arguments: Arguments, lanes: tuple[Dim, ...]) -> tuple[Hashable, dict
 
 
 def constants_among(numbers: dict[int, Any], varying: Collection[int]) -> Hashable:
+    if not numbers:
+        return ()
     return tuple([None if k in varying else repr(number) for k, number in numbers.items()])

@@ -62,10 +62,16 @@ class Program:
             )
         )
         self._is_apart = self.plan.has_own_results
+        self._is_simple = (
+            self._is_plain and self._is_apart and not (self._autocasts or recording.written)
+        )
 
     def __call__(self, leaves: list[Any], captured: list[torch.Tensor]) -> Any:
         recording, scope = self.recording, current_scope()
         inputs = recording.given(leaves) + captured
+        if self._is_simple and scope is ROOT and not count_function_modes():
+            if Tensor not in map(type, inputs):
+                return recording.rebuilt(self.plan.run(inputs + self._constants, {}))
         data = [value_of(x).data if type(x) is Tensor else x for x in inputs]
         live = {}
         if not self._is_plain:
@@ -89,9 +95,6 @@ class Program:
                 raise Unsuited("it writes to a tensor that shares memory with another; clone one")
             if self._tracks:  # autograd may need what is about to be overwritten
                 data[position] = data[position].clone()
-        for position, x in enumerate(data):
-            if isinstance(x, torch.Tensor) and x.is_neg():
-                data[position] = x.resolve_neg()
         results = self.plan.run(data + self._constants, live)
         return results if self._is_apart else self._apart(results, data)
 

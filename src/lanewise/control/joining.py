@@ -47,9 +47,9 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor) -> Any:
             cells[cell] = Cell(lanes.restrict(cell.value, heir, kept), scope)
             for twin in cell.living_twins():
                 if not (isinstance(twin, Cell) and _born_in(twin, lanes)):
-                    cells[cell].entangle(twin)
+                    cells[cell].pair(twin)
                 elif twin in cells:
-                    cells[cell].entangle(cells[twin])
+                    cells[cell].pair(cells[twin])
         return cells[cell]
 
     def move_tensor(tensor: Tensor) -> torch.Tensor:
@@ -154,7 +154,7 @@ class _Joiner:
             joined.entangle(self._joined_from.setdefault(option._cell, joined))
             for twin in option._cell.living_twins():
                 if not (isinstance(twin, Cell) and _born_in(twin, lanes)):
-                    joined.entangle(twin)
+                    joined.pair(twin)
                 elif twin in self._joined_from:
                     joined.entangle(self._joined_from[twin])
 

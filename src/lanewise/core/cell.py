@@ -18,36 +18,44 @@ class Cell:
     it is None for memory borrowed from a plain tensor, which can neither move nor grow.
     """
 
-    __slots__ = ("__weakref__", "gathered", "scope", "twins", "unpacked", "value", "version")
+    # Defaults on the class, since every result makes a cell and few change these.
+    version = 0
+    # For torch.autograd.grad: if a branch has read the cell, and the version and value that
+    # repacking replaced.
+    gathered = False
+    unpacked: tuple[int, Any] | None = None
+    twins: weakref.WeakValueDictionary[int, Any] | None = None
 
     def __init__(self, value: Any, scope: Scope | None) -> None:
         self.value = value
         self.scope = scope
-        self.version = 0
-        # For torch.autograd.grad: if a branch has read the cell, and the version and value that
-        # repacking replaced.
-        self.gathered = False
-        self.unpacked: tuple[int, Any] | None = None
-        self.twins: tuple[weakref.ref, ...] = ()
 
     def entangle(self, original: Any) -> None:
         """Notes that in some lanes this copy should have been ``original`` itself, a cell or a
         plain tensor. That only shows if one is written to while the other is still in use."""
-        others = [original]
-        if isinstance(original, Cell):
-            others += original.living_twins()
-        others = [other for other in others if other is not self]
-        for other in others:
-            if isinstance(other, Cell):
-                other._remember([self])
-        self._remember(others)
+        self.pair(original)
+        for other in original.living_twins() if isinstance(original, Cell) else ():
+            self.pair(other)
+
+    def pair(self, other: Any) -> None:
+        """Like ``entangle``, without the other's own twins."""
+        if isinstance(other, Cell):
+            if other is self or not self._shares_lanes(other):
+                return
+            other._remember(self)
+        self._remember(other)
 
     def living_twins(self) -> list[Any]:
-        return [twin for reference in self.twins if (twin := reference()) is not None]
+        return list(self.twins.values()) if self.twins else []
 
-    def _remember(self, others: list[Any]) -> None:
-        distinct = {id(twin): twin for twin in (*self.living_twins(), *others)}
-        self.twins = tuple(weakref.ref(twin) for twin in distinct.values())
+    def _shares_lanes(self, other: Cell) -> bool:
+        own, others = (cell.scope and cell.scope.lanes for cell in (self, other))
+        return not own or not others or own.within(others) or others.within(own)
+
+    def _remember(self, twin: Any) -> None:
+        if self.twins is None:
+            self.twins = weakref.WeakValueDictionary()
+        self.twins[id(twin)] = twin
 
 
 BASE: Any = object()

@@ -13,7 +13,7 @@ _TESTS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_
 # The other methods reach for storage, hooks or Python values.
 _METHODS = frozenset(
     """__rsub__ __rdiv__ __rmod__ __rpow__ __floordiv__ __rfloordiv__ __rlshift__ __rrshift__
-    __rmatmul__ __reversed__ __contains__ pow pow_ norm split unflatten unique
+    __rmatmul__ __reversed__ __contains__ pow pow_ norm split unique
     unique_consecutive stft istft""".split()
 )
 

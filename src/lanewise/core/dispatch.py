@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from lanewise.core import stand_in
 from lanewise.core.aten_door import belongs_to_transform, leave_to_the_loop, step_aside
 from lanewise.core.composites import opened
-from lanewise.core.registry import Op, op_of
+from lanewise.core.registry import Op, known_op, op_of
 from lanewise.core.scope import Scope, ambient, current_scope
 from lanewise.core.stand_in import StandIn
 from lanewise.core.tensor import Tensor
@@ -32,9 +32,13 @@ _all_ordinary = frozenset(
 
 
 def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    op = op_of(func)
-    if transforms_are_running() and belongs_to_transform(args, kwargs):
-        return step_aside(op, func, args, kwargs)
+    op = known_op(func) or op_of(func)
+    if transforms_are_running():
+        if belongs_to_transform(args, kwargs):
+            return step_aside(op, func, args, kwargs)
+    elif op.shortcut and not kwargs and not (scope := current_scope()).interpreter.recording:
+        if (result := op.shortcut(scope, func, args)) is not None:
+            return result
     if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
         result = _lowered(op, func, args, kwargs)
         if result is not NotImplemented:
@@ -42,7 +46,7 @@ def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return current_scope().interpreter.call(op, func, args, kwargs)
 
 
-Tensor._dispatch = staticmethod(dispatch)
+Tensor._dispatch = StandIn._dispatch = staticmethod(dispatch)
 
 
 def _lowered(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -88,9 +92,13 @@ class _Catcher(TorchFunctionMode):
         self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         op, kwargs = op_of(func), kwargs or {}
-        if transforms_are_running() and belongs_to_transform(args, kwargs):
-            with self:
-                return step_aside(op, func, args, kwargs)
+        if transforms_are_running():
+            if belongs_to_transform(args, kwargs):
+                with self:
+                    return step_aside(op, func, args, kwargs)
+        elif op.shortcut and not kwargs and not (scope := current_scope()).interpreter.recording:
+            if (result := op.shortcut(scope, func, args)) is not None:
+                return result
         if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
             # Torch takes the mode off while it runs, but a lowering's calls must be caught too.
             with self:

@@ -30,6 +30,8 @@ class Op:
     all others. If it is random, it must not write, and its second parameter is the dims that get
     draws of their own besides those of its arguments.
 
+    ``shortcut(scope, func, args)`` may run an eager call without keywords at once, or give None.
+
     ``write_back`` makes a copying op act as a view: ``write_back(result, *args)`` stores the
     changed result in the first argument.
     """
@@ -38,6 +40,7 @@ class Op:
     lower: Handler | None = None
     rule: Handler | None = None
     write_back: Handler | None = None
+    shortcut: Handler | None = None
     writes: bool = False
     random: bool = False
     draws_in_place: bool = False
@@ -49,6 +52,7 @@ class Op:
 
 _by_name: dict[str, Op] = {}
 _by_function: dict[Any, Op] = {}
+known_op = _by_function.get
 
 
 def op_named(name: str) -> Op:
@@ -97,6 +101,10 @@ def _registrar(field: str, names: tuple[Any, ...], traits: dict[str, bool]) -> C
 def rule(*names: Any, **traits: bool) -> Callable[[H], H]:
     """Registers the eager rule of ops given by name or by function."""
     return _registrar("rule", names, traits)
+
+
+def shortcut(*names: Any) -> Callable[[H], H]:
+    return _registrar("shortcut", names, {})
 
 
 def lowering(*names: Any, **traits: bool) -> Callable[[H], H]:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -25,6 +25,7 @@ def python_operator(name: str) -> Callable[..., Any]:
 
 class StandIn:
     __slots__ = ()
+    _dispatch: ClassVar[Any]  # set by dispatch
 
     def as_tensor(self, device: torch.device | None = None) -> torch.Tensor:
         """What this is worth where a tensor is wanted."""
@@ -34,9 +35,7 @@ class StandIn:
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        from lanewise.core.dispatch import dispatch
-
-        return dispatch(func, args, kwargs or {})
+        return cls._dispatch(func, args, kwargs or {})
 
 
 class TensorLike(StandIn):

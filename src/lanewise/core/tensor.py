@@ -15,6 +15,7 @@ from lanewise.core.torch_private import forward_grad_enabled, make_wrapper, no_t
 if TYPE_CHECKING:
     from lanewise.core.dim import Dim
 
+_NO_AXES = torch.Size()
 on_made_in_forward: Any = None  # set by custom_functions
 
 
@@ -28,6 +29,7 @@ class Tensor(torch.Tensor):
     _value: Any
     _lanes: Lanes | None
     _stamp: int
+    _form: tuple[torch.Size, torch.dtype, torch.device]  # asking the data would call our mode
     _applications: tuple = ()  # the autograd.Functions whose output this may be
 
     _dispatch: Callable[[Any, tuple, dict[str, Any]], Any]
@@ -54,30 +56,30 @@ class Tensor(torch.Tensor):
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self._value.shape
+        return self._form[0]
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
-        return self._value.ndim
+        return len(self._form[0])
 
     @property
     def dtype(self) -> torch.dtype:  # type: ignore[override]
-        return self._value.dtype
+        return self._form[1]
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
-        return self._value.device
+        return self._form[2]
 
     def dim(self) -> int:
-        return self._value.ndim
+        return len(self._form[0])
 
     def numel(self) -> int:
-        return self._value.shape.numel()
+        return self._form[0].numel()
 
     def _become(self, other: Tensor) -> None:
         """Takes on the other's identity, for ops such as ``squeeze_`` that change no element."""
         self._cell, self._views, self._value = other._cell, other._views, other._value
-        self._lanes, self._stamp = other._lanes, other._stamp
+        self._lanes, self._stamp, self._form = other._lanes, other._stamp, other._form
         with no_torch_function():
             self.data = other  # torch's own code reads the wrapper's shape
         self._show_requires_grad()
@@ -91,19 +93,21 @@ class Tensor(torch.Tensor):
 
 def make_tensor(value: Any, cell: Cell, views: tuple[View, ...], lanes: Lanes | None) -> Tensor:
     """Call with torch functions disabled. ``value`` is what the views give in ``lanes``."""
+    strides: tuple[int, ...]
     if type(value) is Batched:
         data, count = value.data, len(value.dims)
-        shape, strides = data.shape[count:], data.stride()[count:]
+        if data.ndim == count:
+            shape, strides = _NO_AXES, ()
+        else:
+            shape, strides = data.shape[count:], data.stride()[count:]
     else:
         data, shape, strides = value, value.shape, value.strides
+    dtype, device = data.dtype, data.device
+    # By position, which is quicker. The others are the offset, memory format and pinning.
     tensor = make_wrapper(
-        Tensor,
-        shape,
-        strides,
-        dtype=data.dtype,
-        device=data.device,
-        requires_grad=data.requires_grad,
+        Tensor, shape, strides, None, None, dtype, torch.strided, device, False, data.requires_grad
     )
+    tensor._form = shape, dtype, device
     tensor._cell, tensor._views, tensor._value = cell, views, value
     tensor._lanes, tensor._stamp = lanes, cell.version
     if not forward_grad_enabled() and not torch.is_inference_mode_enabled():

@@ -14,6 +14,7 @@ shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
 function_modes = torch.overrides._get_current_function_mode_stack
 count_function_modes = torch._C._len_torch_function_stack
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+any_autocast_is_on = torch._C._is_any_autocast_enabled
 forward_grad_enabled = torch._C._is_fwd_grad_enabled
 transforms_are_running = torch._C._are_functorch_transforms_active
 jit_is_tracing = torch._C._is_tracing

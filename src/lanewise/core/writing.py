@@ -32,7 +32,7 @@ def write(
     """Has ``change`` alter the live lanes of a view, by values that vary along some dims."""
     lanes = scope.lanes
     check_in_scope(cell.value, lanes)
-    if cell.twins and cell.living_twins():
+    if cell.twins:
         go_lane_by_lane(scope.lane_dims(), ALIASED)
         raise RuntimeError(ALIASED)
     home = cell.scope.lanes if cell.scope else None

@@ -1,12 +1,13 @@
 """A torch call with holes where its tensors go."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from lanewise.core.registry import name_of
+from lanewise.core.torch_private import any_autocast_is_on
 from lanewise.core.trees import map_arguments
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
@@ -16,6 +17,8 @@ Autocast = tuple[tuple[str, torch.dtype], ...]
 
 
 def autocast_state() -> Autocast:
+    if not any_autocast_is_on():
+        return ()
     return tuple(
         (device, torch.get_autocast_dtype(device))
         for device in _AUTOCAST_DEVICES

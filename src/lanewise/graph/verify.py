@@ -59,7 +59,8 @@ def _check(node: Node) -> None:
         _require(node, isinstance(node.params["error"], BaseException), "has no exception")
     elif node.op == "call":
         for kind in [node.type] if node.type else node.params["types"]:
-            _require(node, set(dims_in(node.args)) <= set(kind.dims), "loses a dim")
+            accounted = {*kind.dims, *node.params.get("over", ())}
+            _require(node, accounted.issuperset(dims_in(node.args)), "loses a dim")
     else:
         kind, expected = type_of(node), _inferred(node)
         is_right = _alike(kind, expected) and set(kind.dims) == set(expected.dims)

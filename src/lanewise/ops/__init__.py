@@ -23,4 +23,5 @@ from lanewise.ops import (  # noqa: F401
     recurrent,
     reductions,
     shapes,
+    shortcuts,
 )

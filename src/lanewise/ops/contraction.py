@@ -1,6 +1,5 @@
 """Sums of products of plain tensors with labelled axes, as matmuls."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -22,14 +21,31 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 def contract(terms: Sequence[Term], output: Sequence[Hashable]) -> torch.Tensor:
     """Multiplies the terms and sums over every label that is not in the output."""
+    if len(terms) == 2 and (result := _matrix_product(*terms[0], *terms[1], output)) is not None:
+        return result
     result = _contract(terms, output)
-    counts = Counter(label for _, labels in terms for label in labels)
-    sums_early = len(terms) > 2 or not {k for k in counts if counts[k] == 1} <= set(output)
+    sums_early = len(terms) > 2 or not set(terms[0][1]) ^ set(terms[1][1]) <= set(output)
     if sums_early and not result.is_complex() and has_values(result):
         if not result.detach().sum().isfinite():
             # Added, so that the gradient goes through as it would without.
             return result + torch.zeros_like(result).masked_fill(_is_nan(terms, output), torch.nan)
     return result
+
+
+def _matrix_product(
+    a: torch.Tensor,
+    of_a: Sequence[Hashable],
+    b: torch.Tensor,
+    of_b: Sequence[Hashable],
+    output: Sequence[Hashable],
+) -> torch.Tensor | None:
+    """The plainest case, for which einsum would cost more than a small product does."""
+    if not len(of_a) == len(of_b) == len(output) == 2:
+        return None
+    rows, columns = ({label: axis for axis, label in enumerate(x)} for x in (of_a, of_b))
+    if output[0] not in rows or output[1] not in columns or set(rows) ^ set(columns) != set(output):
+        return None
+    return (a.t() if rows[output[0]] else a) @ (b if columns[output[1]] else b.t())
 
 
 def _is_nan(terms: Sequence[Term], output: Sequence[Hashable]) -> torch.Tensor:

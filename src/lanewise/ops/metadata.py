@@ -7,23 +7,28 @@ import torch
 from lanewise.core.agreement import go_lane_by_lane
 from lanewise.core.batched import Batched
 from lanewise.core.reading import repack, value_of
-from lanewise.core.registry import lowering, rule
+from lanewise.core.registry import lowering, rule, shortcut
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
 
-
 # The wrapper has one lane's shape, dtype and device, so torch answers these itself.
-@lowering(
-    *"""size shape dim ndim ndimension numel nelement __len__ dtype device layout element_size
+_OF_WRAPPER = """size shape dim ndim ndimension numel nelement __len__ dtype device layout element_size
     itemsize nbytes is_floating_point is_complex is_signed get_device result_type is_same_size
     is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_mtia is_maia is_vulkan is_mkldnn
     is_sparse is_sparse_csr is_quantized is_nested names has_names __dir__ dense_dim sparse_dim
     _is_view""".split()
-)
+
+
+@lowering(*_OF_WRAPPER)
 def _of_wrapper(func: Any, *args: Any, **kwargs: Any) -> Any:
     with no_torch_function():
         return func(*args, **kwargs)
+
+
+@shortcut(*_OF_WRAPPER)
+def _of_tensor_alone(_: Any, func: Any, args: tuple) -> Any:
+    return _of_wrapper(func, *args) if len(args) == 1 and torch.is_tensor(args[0]) else None
 
 
 def lane_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import reduce
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from lanewise.core.batched import Batched, as_batched, dims_of
 from lanewise.core.dim import Dim
 from lanewise.core.registry import rule
+from lanewise.core.torch_private import any_autocast_is_on
 from lanewise.ops.contraction import Term, contract, without_autocast
 from lanewise.ops.layout import sizes_of
 from lanewise.ops.pointwise import pointwise
@@ -63,6 +65,8 @@ class Product(Batched):
 
     @property
     def strides(self) -> tuple[int, ...]:
+        if not self._shape:
+            return ()
         return tuple(math.prod(self._shape[axis + 1 :]) for axis in range(self.ndim))
 
     def summed(self, axes: Sequence[Dim | int]) -> Batched:
@@ -71,12 +75,14 @@ class Product(Batched):
         dims = tuple(dim for dim in self.dims if dim not in gone)
         kept = [axis for axis in range(self.ndim) if axis not in gone]
         terms = [self._term(factor) for factor in self.factors]
-        with without_autocast(self.device):
+        with without_autocast(self.device) if any_autocast_is_on() else nullcontext():
             data = contract(terms, [*dims, *kept])
         return Batched(data if self.scale == 1 else data * self.scale, dims)
 
     def _term(self, factor: Batched) -> Term:
         """The factor with a label for each axis, less those along which it is broadcast."""
+        if not self._shape:
+            return factor.data, factor.dims
         count, first = len(factor.dims), self.ndim - factor.ndim
         stretched = [k for k, size in enumerate(factor.shape) if size != self._shape[first + k]]
         data = factor.data.squeeze([count + k for k in stretched]) if stretched else factor.data
@@ -103,18 +109,18 @@ def _scaled(product: Product, number: Any, *, divide: bool) -> Any:
     return Product(factors, scale / number if divide else scale * number, product.shape)
 
 
-def _deferred(left: Any, right: Any) -> Any:
+def deferred(left: Any, right: Any) -> Any:
     if not isinstance(right, Batched | torch.Tensor):
         return _scaled(left, right, divide=False) if is_pending(left) else NotImplemented
     if not isinstance(left, Batched | torch.Tensor):
-        return _deferred(right, left)
+        return deferred(right, left)
     left, right = as_batched(left), as_batched(right)
     some, others = set(left.dims), set(right.dims)
     if not (is_pending(left) or is_pending(right) or (some - others and others - some)):
         return NotImplemented
-    if left.dtype != right.dtype or left.device != right.device:
+    if (dtype := left.dtype) != right.dtype or left.device != right.device:
         return NotImplemented
-    if not (left.dtype.is_floating_point or left.dtype.is_complex):
+    if not (dtype.is_floating_point or dtype.is_complex):
         return NotImplemented
     shape = _broadcast_shape(left.shape, right.shape)
     if shape is None or 0 in shape or 0 in sizes_of((*left.dims, *right.dims)):
@@ -137,7 +143,7 @@ def _broadcast_shape(one: torch.Size, other: torch.Size) -> torch.Size | None:
 
 @rule("mul", "multiply", "__mul__", "__rmul__", fresh=True)
 def _multiply(func: Any, *args: Any, **kwargs: Any) -> Any:
-    result = NotImplemented if kwargs else _deferred(*args)
+    result = NotImplemented if kwargs else deferred(*args)
     return pointwise(func, *args, **kwargs) if result is NotImplemented else result
 
 

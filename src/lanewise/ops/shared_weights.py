@@ -39,12 +39,8 @@ class _Linear(torch.autograd.Function):
             # A second derivative must reach each lane's own weight.
             of_x = grad @ (weight if torch.is_grad_enabled() else weight[0])
         if weight.stride(1) < weight.stride(2):
-            return of_x, _outer_sum(x, grad).mT
-        return of_x, _outer_sum(grad, x)
-
-
-def _outer_sum(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return left.mT * right if left.shape[1] == 1 else left.mT @ right
+            return of_x, (x.mT @ grad).mT
+        return of_x, grad.mT @ x
 
 
 def linear_of_shared(x: Batched, weight: Batched) -> Batched:

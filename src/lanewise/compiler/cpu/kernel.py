@@ -52,6 +52,7 @@ class CpuKernel:
         self._arguments = Arguments(program)
         self._work = cost(program.body, _TURNS) + 1
         self._codes: dict[int, _Code] = {}
+        self._last_header: tuple[Any, int, list[int]] = None, 0, []
         self._compiling = threading.Lock()
 
     def source(self) -> str:
@@ -63,26 +64,17 @@ class CpuKernel:
     def __call__(
         self, grid: Sequence[int], buffers: Sequence[torch.Tensor], scalars: Sequence[int | float]
     ) -> bool:
-        lanes = math.prod(grid)
-        if not lanes:
+        if 0 in grid:
             return True
-        axis = self._axis(grid, lanes) if len(grid) > 1 else 0
-        code = self._codes.get(axis) or self._compile(axis)
-        threads = max(1, min(torch.get_num_threads(), lanes * self._work // _WORK_FOR_A_THREAD))
-        sums = {}
+        threads, sums = torch.get_num_threads(), {}
         if accumulated := self._arguments.accumulated:
             copy_bytes = 8 * sum(buffers[number].numel() for number in accumulated) + 1
-            threads = max(1, min(threads, _SUM_BYTES // copy_bytes))
+            threads = self._threads(grid, min(threads, _SUM_BYTES // copy_bytes))
             sums = {number: _zeros_for_each(threads, buffers[number]) for number in accumulated}
 
-        # Each thread gets several turns, so that one slow piece does not hold up the launch.
-        length = grid[axis] if grid else 1
-        share = lanes // (4 * threads) if threads > 1 else lanes
-        span = min(SPAN, (share // LARGEST_GROUP + 1) * LARGEST_GROUP)
-        items = lanes // length * -(-length // span)
-        batch = max(1, min(span // length, items // (4 * threads)), items // (64 * threads))
-        words = [code.run, code.scratch_bytes, length, span, items, batch, min(threads, items)]
-        words += (runtime.team, threading.main_thread().ident or 0, *grid)
+        if (last := self._last_header)[:2] != (grid, threads):
+            last = self._last_header = list(grid), threads, self._header(grid, threads)
+        words = [*last[2], runtime.team, runtime.main_thread, *grid]
         for number, buffer in enumerate(buffers):
             tensor = sums.get(number, buffer)
             words += (tensor.data_ptr(), *tensor.stride())
@@ -96,6 +88,21 @@ class CpuKernel:
         for number, copies in sums.items():
             buffers[number].copy_(copies.sum(0) if threads > 1 else copies[0])
         return state == runtime.DONE
+
+    def _threads(self, grid: Sequence[int], most: int) -> int:
+        return max(1, min(most, math.prod(grid) * self._work // _WORK_FOR_A_THREAD))
+
+    def _header(self, grid: Sequence[int], most_threads: int) -> list[int]:
+        lanes, threads = math.prod(grid), self._threads(grid, most_threads)
+        axis = self._axis(grid, lanes) if len(grid) > 1 else 0
+        code = self._codes.get(axis) or self._compile(axis)
+        # Each thread gets several turns, so that one slow piece does not hold up the launch.
+        length = grid[axis] if grid else 1
+        share = lanes // (4 * threads) if threads > 1 else lanes
+        span = min(SPAN, (share // LARGEST_GROUP + 1) * LARGEST_GROUP)
+        items = lanes // length * -(-length // span)
+        batch = max(1, min(span // length, items // (4 * threads)), items // (64 * threads))
+        return [code.run, code.scratch_bytes, length, span, items, batch, min(threads, items)]
 
     def _any_axis(self) -> int:
         return next(iter(self._codes), max(self._program.grid_rank - 1, 0))

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import os
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,9 +84,9 @@ def _torch_team() -> int:
 
 def _forget_team() -> None:
     """A forked child has none of the team's threads, and libgomp would wait for them for ever."""
-    global team
-    team = 0
+    global team, main_thread
+    team, main_thread = 0, threading.get_ident()
 
 
-team = _torch_team()
+team, main_thread = _torch_team(), threading.main_thread().ident or 0
 os.register_at_fork(after_in_child=_forget_team)

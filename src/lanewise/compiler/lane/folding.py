@@ -3,7 +3,6 @@
 import math
 import operator
 import struct
-from typing import Any
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 

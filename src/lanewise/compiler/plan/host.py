@@ -6,10 +6,13 @@ from lanewise.core.batched import same_dims
 from lanewise.graph.build import dims_of
 from lanewise.graph.evaluate import run_node
 from lanewise.graph.ir import Node
+from lanewise.ops.matmul import matmul
 
 
 def host_step(cut: Cut, node: Node) -> Step:
-    return (_Rename if _only_renames(cut, node) else _Call)(cut, node)
+    if node.op == "matmul":
+        return _Product(cut, node)
+    return (Rename if _only_renames(cut, node) else _Call)(cut, node)
 
 
 class _Call(Step):
@@ -31,7 +34,15 @@ class _Call(Step):
             )
 
 
-class _Rename(_Call):
+class _Product(_Call):
+    """Goes straight to the rule, since a compacted loop may take thousands of small ones."""
+
+    def __call__(self, values: Values, live: Live) -> None:
+        left, right = [fetch(values, *x, live) for x in self._operands]
+        values[self._node] = matmul(None, left, right).expanded(actual(dims_of(self._node), live))
+
+
+class Rename(_Call):
     """A ``bind`` or ``order`` whose result has the very axes of its operand."""
 
     def __call__(self, values: Values, live: Live) -> None:

@@ -78,13 +78,14 @@ class Launch(Step):
         inputs = [values[node] for node in lowered.inputs]
         if self._has_visitors:
             inputs = [tensor.to(self._device) for tensor in inputs]
-        scalars = [_scalar(source, dtype, values, live) for source, dtype in lowered.scalars]
+        scalars = lowered.scalars and [_scalar(*x, values, live) for x in lowered.scalars]
         if self._is_differentiable:
             others = {node: values[node] for node in self.reads if node not in lowered.inputs}
             results = _Differentiable.apply((self, scalars, live, others), *inputs)
         else:
             results = self.forward(inputs, scalars, live)
-        values.update(zip(self.results, results, strict=True))
+        for position, node in enumerate(self.results):
+            values[node] = results[position]
 
     def forward(
         self, inputs: Sequence[torch.Tensor], scalars: list, live: Live

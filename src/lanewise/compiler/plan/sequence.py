@@ -8,7 +8,7 @@ import torch
 from lanewise.compiler.plan.compacted import Branch, Loop
 from lanewise.compiler.plan.cut import Cut, Group
 from lanewise.compiler.plan.gradients import active_nodes
-from lanewise.compiler.plan.host import host_step
+from lanewise.compiler.plan.host import Rename, host_step
 from lanewise.compiler.plan.launch import Launch
 from lanewise.compiler.plan.nodes import CONTROL
 from lanewise.compiler.plan.prepare import prepare, share_ties
@@ -47,31 +47,45 @@ class Plan:
         cut = _cut(prepare(region), signature)
         self._params, results = cut.region.params, cut.region.results
         self.steps: list[Step] = [_step(cut, item) for item in cut.steps]
+        # Other names for inputs and results cost no step.
+        self._inputs = {node: position for position, node in enumerate(self._params)}
+        read, sources = {node for step in self.steps for node in step.reads}, {}
+        for step in [step for step in self.steps if isinstance(step, Rename)]:
+            (node,), (source,) = step.nodes, step.reads
+            if source in self._inputs:
+                self._inputs[node] = self._inputs[source]
+            elif node not in read:
+                sources[node] = source
+            else:
+                continue
+            self.steps.remove(step)
+        held = [sources.get(node, node) for node in results]
         last_use = {node: step for step in self.steps for node in step.reads}
         done: dict[Step, list[Node]] = {step: [] for step in self.steps}
-        for node in last_use.keys() - results:
+        for node in last_use.keys() - held:
             done[last_use[node]].append(node)
         self._schedule = list(done.items())
         self._results = [
             (
-                node,
+                source,
                 cut.layout(node),
                 wanted,
                 node not in cut.numbers and same_dims(cut.layout(node), wanted),
             )
-            for node, wanted in zip(results, signature.layouts, strict=True)
+            for node, source, wanted in zip(results, held, signature.layouts, strict=True)
         ]
         # For each param, whether anything reads it; for each result, whether it has its own memory.
-        self.reads = [node in last_use or node in results for node in self._params]
+        used = {self._inputs.get(node) for node in (*last_use, *held)}
+        self.reads = [position in used for position in range(len(self._params))]
         self.is_fresh = [
             ready and node not in cut.on_host and node.op != "param"
-            for node, *_, ready in self._results
+            for node, (*_, ready) in zip(results, self._results, strict=True)
         ]
-        sources = [_under_orders(node) for node in results]
+        bases = [_under_orders(node) for node in results]
         self.has_own_results = (
             all(ready for *_, ready in self._results)
-            and len(set(sources)) == len(sources)
-            and not any(node in cut.on_host or node.op == "param" for node in sources)
+            and len(set(bases)) == len(bases)
+            and not any(node in cut.on_host or node.op == "param" for node in bases)
         )
         self.all_steps = list(_nested(self.steps))
         self.fallbacks = [step for step in self.all_steps if step.kind == "fallback"]
@@ -81,7 +95,7 @@ class Plan:
 
     def run(self, inputs: Sequence[Any], live: Live) -> list[torch.Tensor]:
         """``live`` has, for each varying dim, one of this run's size."""
-        values: Values = dict(zip(self._params, inputs, strict=True))
+        values: Values = {node: inputs[position] for node, position in self._inputs.items()}
         for step, done in self._schedule:
             step(values, live)
             for node in done:

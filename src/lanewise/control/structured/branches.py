@@ -13,6 +13,7 @@ from lanewise.control.functional import refuse_jit_trace
 from lanewise.control.numbers import Number
 from lanewise.control.structured.state import Cells, State, cells_of
 from lanewise.core.failures import is_of_some_lanes
+from lanewise.core.reading import value_of
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import TensorLike
 from lanewise.core.tensor import Tensor
@@ -69,7 +70,12 @@ def branch(
 
 def fork(test: Number, sides: list[tuple[_Block, Cells]], cells: Cells, code: list[Any]) -> Any:
     """Runs the first side where the test is false and the second where it is true."""
-    outer, state = current_scope(), State(cells, code)
+    outer = current_scope()
+    if not outer.interpreter.recording and test.tensor.device.type == "cpu":  # so asking is free
+        known = outer.interpreter.uniform(test.tensor)
+        if known or (known is False and all(dim.size for dim in value_of(test.tensor).dims)):
+            return sides[known][0]()
+    state = State(cells, code)
 
     def side(block: _Block, needed: Cells) -> _Block:
         def run() -> Any:

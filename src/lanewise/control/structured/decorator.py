@@ -6,9 +6,9 @@ from types import FunctionType
 from typing import Any, TypeVar, cast
 
 from lanewise.control.choices import Choice
+from lanewise.control.numbers import Number
 from lanewise.control.structured.source import converted, prepared
 from lanewise.control.structured.statements import Unsupported
-from lanewise.control.numbers import Number
 from lanewise.core.dim import Dim
 from lanewise.core.dispatch import entering
 from lanewise.core.reach import is_foundation

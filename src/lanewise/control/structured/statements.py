@@ -80,6 +80,10 @@ def _assign(names: Iterable[str], value: ast.expr) -> ast.stmt:
     return ast.Assign([ast.Name(name, ast.Store()) for name in names], value)
 
 
+def _unset() -> ast.expr:
+    return ast.Attribute(load(RUNTIME), "UNSET", ast.Load())
+
+
 def _cells(names: Iterable[str]) -> ast.expr:
     """A function whose closure holds these variables."""
     return deferred(ast.Tuple([load(name) for name in sorted(names)], ast.Load()))
@@ -128,7 +132,7 @@ class _Function:
         prologue: _Block = [
             ast.If(ast.Constant(False), [owned], []),
             _assign([_RETURNED], ast.Constant(False)),
-            _assign([RESULT], ast.Attribute(load(RUNTIME), "UNSET", ast.Load())),
+            _assign([RESULT], _unset()),
         ]
         return _located([*declarations, *prologue, *block, ast.Return(load(RESULT))], function)
 
@@ -293,6 +297,8 @@ class _Function:
         loop = _Loop(stopped, self._fresh("skipping") if CONTINUE in ways else stopped)
         self._flags.update(loop)
         opening: _Block = [_assign([loop.skipping], ast.Constant(False))]
+        if RETURN in ways:  # no lane that starts a turn has returned, so it carries no result
+            opening += [_assign([_RETURNED], ast.Constant(False)), _assign([RESULT], _unset())]
         given: list[Any] = []
         if isinstance(node, ast.For):
             given = [self._fresh("item")]

@@ -33,8 +33,7 @@ def optimize(
     for step in (
         fold_constants,
         share,
-        *(partial(apply_rules, rules=stage) for stage in stages),
-        prune,
+        *(step for stage in stages for step in (partial(apply_rules, rules=stage), prune)),
         hoist,
         share,
         merge_switches,

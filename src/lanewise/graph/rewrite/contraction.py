@@ -67,7 +67,9 @@ def _as_matmuls(builder: Builder, node: Node, a: Node, b: Node, over: Axes) -> N
     if size_of(product) < SHORTEST * size_of(node) or any(x.op == "mul" for x in leaves):
         return None
     factors = _factors(product, largest)
-    total = builder.call(Contraction(over.axes, type_of(product).shape), factors, kind)
+    total = builder.call(
+        Contraction(over.axes, type_of(product).shape), factors, kind, over=over.axes
+    )
     return _averaged(builder, total, node)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 import random
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from operator import is_
@@ -36,6 +36,7 @@ ATOMS = frozenset(
     {int, float, bool, complex, str, bytes, type(None), type(...), range}
     | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
 )
+_all_leaves = frozenset({torch.Tensor, torch.nn.Parameter, Tensor, Number, int, float}).issuperset
 _IMMUTABLE = (Dim, Enum, type, ModuleType, slice, np.generic, np.dtype)
 
 
@@ -47,6 +48,10 @@ class Arguments:
     def __init__(self, args: tuple, kwargs: dict[str, Any]) -> None:
         self.tree = args, kwargs
         self.leaves: list[Any] = []
+        if not kwargs and _all_leaves(map(type, args)):
+            self.form: Any = len(args)
+            self.leaves += args
+            return
         self.form = self._flattened(args, 0), self._flattened(kwargs, 0) if kwargs else None
 
     def _flattened(self, tree: Any, depth: int) -> Any:
@@ -197,7 +202,7 @@ class _Recorder:
         store = self._store
         given, passed = self._admitted(arguments.leaves, numbers)
         args, kwargs = with_leaves(arguments.tree, given)
-        self._passed = len(passed)
+        self._passed, form = len(passed), Arguments(args, kwargs).form
         tracer = Tracer(store)
         mapped = current_scope().mapped | dims_among(given)
         with entering(interpreter=tracer, frames=self._frames, lanes=None, mapped=mapped):
@@ -206,7 +211,7 @@ class _Recorder:
             returned = map_leaves(self._output, result)
             written = self._written()
         after = Arguments(args, kwargs)
-        if after.form != arguments.form or not all(map(is_, after.leaves, given)):
+        if after.form != form or not all(map(is_, after.leaves, given)):
             raise Untraceable(
                 "the function changes a list or dict that it was given; return a new one"
             )

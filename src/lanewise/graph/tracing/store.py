@@ -102,6 +102,8 @@ class Store:
             data = value.data
             if data.layout is not torch.strided or data.is_nested or type(data) not in _PLAIN:
                 raise Untraceable(f"a graph holds only dense, plain tensors, not {_kind(data)}")
+            if data.is_neg():
+                raise Untraceable("a kernel cannot read a negated view; call resolve_neg() on it")
             dims = tuple(self._renaming.get(dim, dim) for dim in value.dims)
             node = self.root.builder.param(value.shape, value.dtype, dims, value.device)
             symbol = Symbol(node, dims, value.strides, value.requires_grad, self.root)

@@ -62,8 +62,6 @@ class Symbol:
 class TracedCell(Cell):
     """``aliases`` is one list for all the cells that may be the same memory in some lanes."""
 
-    __slots__ = ("aliases", "block", "serial")
-
     def __init__(self, value: Symbol, scope: Scope | None, serial: int) -> None:
         super().__init__(value, scope)
         self.block, self.serial = value.block, serial

@@ -1,0 +1,31 @@
+"""A seeded sample of the sweep, and the ops in which it has found a fault."""
+
+import importlib
+import random
+
+import pytest
+
+pytestmark = pytest.mark.cpu
+
+MENDED = "addmv addbmm clamp ldexp select_scatter index_fill index_reduce.mean linspace.tensor_overload"
+PARTS = 8
+
+
+@pytest.fixture(scope="module")
+def sweep():
+    return importlib.import_module("tests.ops.sweep")  # slow, so not while tests are collected
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_ops_equal_the_loop(part, sweep):
+    names = sorted(set(sweep.OPS) - {"to_sparse"})
+    for name in random.Random(0).sample(names, 96)[part::PARTS]:
+        for compiled in (False, True):
+            outcome, error, _ = sweep.check(name, 1, compiled)
+            assert outcome not in ("differs", "refused"), (name, compiled, error)
+
+
+@pytest.mark.parametrize("name", MENDED.split())
+def test_mended_ops(name, sweep):
+    outcome, error, calls = sweep.check(name, 8)
+    assert calls and outcome not in ("differs", "refused"), error
