@@ -147,7 +147,9 @@ def _small_op(op):
                 def run():
                     return op(a, x, y, i, k)
 
-                run.answer = lambda result: result.order(*filter(set(result.dims).__contains__, (i, j, k)))
+                run.answer = lambda result: result.order(
+                    *filter(set(result.dims).__contains__, (i, j, k))
+                )
                 return run
 
             return set_up

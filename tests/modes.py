@@ -9,8 +9,12 @@ def on_dims(fn, in_dims=0):
     def run(*args):
         i = lw.dims(1)
         axes = in_dims if isinstance(in_dims, tuple) else [in_dims] * len(args)
-        result = lw.structured(fn)(*(x if axis is None else x[i] for x, axis in zip(args, axes, strict=True)))
-        return type(result)(x.order(i) for x in result) if type(result) is tuple else result.order(i)
+        result = lw.structured(fn)(
+            *(x if axis is None else x[i] for x, axis in zip(args, axes, strict=True))
+        )
+        return (
+            type(result)(x.order(i) for x in result) if type(result) is tuple else result.order(i)
+        )
 
     return run
 

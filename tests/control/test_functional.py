@@ -17,16 +17,25 @@ def guarded_root(x, k):
 
 
 def guarded_division_and_index(x, k):
-    return lw.cond(k != 0, lambda: 6 // k, lambda: k * 0) + lw.cond(k < 3, lambda: x[k], lambda: x[0])
+    return lw.cond(k != 0, lambda: 6 // k, lambda: k * 0) + lw.cond(
+        k < 3, lambda: x[k], lambda: x[0]
+    )
 
 
 def odd_predicates(x, k):
     y = lw.cond((x[0] > 0).view(1, 1), lambda: x, lambda: -x)
-    return lw.cond(k * 0.5, lambda: y * 3, lambda: y) + lw.cond(k, lambda: torch.ones(3), lambda: torch.zeros(3))
+    return lw.cond(k * 0.5, lambda: y * 3, lambda: y) + lw.cond(
+        k, lambda: torch.ones(3), lambda: torch.zeros(3)
+    )
 
 
 def nested_operands(x, k):
-    result = lw.cond(k > 1, lambda d: {"a": [d["a"][0]], "n": 2}, lambda d: {"n": 7, "a": [d["b"]]}, ({"a": [x], "b": -x},))
+    result = lw.cond(
+        k > 1,
+        lambda d: {"a": [d["a"][0]], "n": 2},
+        lambda d: {"n": 7, "a": [d["b"]]},
+        ({"a": [x], "b": -x},),
+    )
     return result["a"][0] * result["n"]
 
 
@@ -44,13 +53,17 @@ def fixed_count(x, k):
 
 def scanning(x, k):
     rows = torch.outer(torch.linspace(0, 1, 20), x).T
-    carry, ys = lw.scan(lambda c, row: (c * 0.5 + row, c.sum()), torch.ones(3), rows, dim=1, reverse=True)
+    carry, ys = lw.scan(
+        lambda c, row: (c * 0.5 + row, c.sum()), torch.ones(3), rows, dim=1, reverse=True
+    )
     return carry, ys
 
 
 def all_nested(x, k):
     def turn(n, y):
-        inner = lambda: lw.scan(lambda c, e: (lw.cond(e > 0, lambda: c + e, lambda: c * e), c), y[0], y)[1]  # noqa: E731
+        inner = lambda: lw.scan(
+            lambda c, e: (lw.cond(e > 0, lambda: c + e, lambda: c * e), c), y[0], y
+        )[1]  # noqa: E731
         return n - 1, lw.switch(n % 2, [inner, lambda: guarded_root(y, k) + y.cos()])
 
     return lw.while_loop(lambda n, y: n > 0, turn, (k, x))[1]
@@ -59,7 +72,18 @@ def all_nested(x, k):
 @in_modes()
 @pytest.mark.parametrize(
     "fn",
-    [two_outputs, guarded_root, guarded_division_and_index, odd_predicates, nested_operands, switching, zero_or_more_turns, fixed_count, scanning, all_nested],
+    [
+        two_outputs,
+        guarded_root,
+        guarded_division_and_index,
+        odd_predicates,
+        nested_operands,
+        switching,
+        zero_or_more_turns,
+        fixed_count,
+        scanning,
+        all_nested,
+    ],
 )
 def test_equals_the_loop(fn, mode):
     args = torch.randn(10, 3, dtype=torch.float64, requires_grad=True), torch.arange(10) % 5
@@ -75,7 +99,10 @@ def test_one_example():
     assert lw.cond(1.5, lambda: "yes", lambda: "no") == "yes"
     assert lw.cond(x[0] > 1, lambda a: -a, lambda a: a, [x]) is x
     assert lw.switch(-1, [lambda: 1, lambda: 2]) == 2
-    assert_same(lw.scan(lambda c, e: (c + e, c), x[0], x, reverse=True), (torch.tensor(7.0), torch.tensor([6.0, 4, 1])))
+    assert_same(
+        lw.scan(lambda c, e: (c + e, c), x[0], x, reverse=True),
+        (torch.tensor(7.0), torch.tensor([6.0, 4, 1])),
+    )
 
 
 def test_a_predicate_over_two_dims_runs_only_the_lanes_that_entered():
@@ -104,7 +131,9 @@ def test_a_predicate_over_two_dims_runs_only_the_lanes_that_entered():
 )
 def test_branches_that_disagree(other, words):
     with pytest.raises(RuntimeError, match=words):
-        lw.vmap(lambda x: lw.cond(x[0] > 0, lambda x: {"y": x}, other, (x,)))(torch.tensor([[1.0, 1], [-1, 1]]))
+        lw.vmap(lambda x: lw.cond(x[0] > 0, lambda x: {"y": x}, other, (x,)))(
+            torch.tensor([[1.0, 1], [-1, 1]])
+        )
 
 
 @pytest.mark.parametrize(
@@ -115,8 +144,16 @@ def test_branches_that_disagree(other, words):
         ("lw.cond(True, f, 3, (x,))", RuntimeError, "false_fn must be callable"),
         ("lw.cond(True, f, f, x)", RuntimeError, "tuple or list"),
         ("lw.switch(x[0], [f], (x,))", TypeError, "integer"),
-        ("lw.vmap(lambda k: lw.switch(k, [f, f], (k,)))(torch.arange(3))", IndexError, "2 branches"),
-        ("lw.while_loop(lambda y: y.sum() > 0, lambda y: (y[1:],), (x,))", RuntimeError, r"carry\[0\]"),
+        (
+            "lw.vmap(lambda k: lw.switch(k, [f, f], (k,)))(torch.arange(3))",
+            IndexError,
+            "2 branches",
+        ),
+        (
+            "lw.while_loop(lambda y: y.sum() > 0, lambda y: (y[1:],), (x,))",
+            RuntimeError,
+            r"carry\[0\]",
+        ),
         ("lw.scan(lambda c, e: (c, e), x, x[:0])", RuntimeError, "at least 1"),
         ("lw.scan(lambda c, e: c, x, x)", RuntimeError, r"\(carry, y\)"),
     ],

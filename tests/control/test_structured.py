@@ -113,7 +113,18 @@ def over_a_sequence(x, k):
 @in_modes("structured", "dims", "graph", "compiled")
 @pytest.mark.parametrize(
     "fn",
-    [branches, exits, counters, becomes_a_tensor_mid_loop, set_on_one_path, closures, changes_an_entry, guarded_by_python, lookups, over_a_sequence],
+    [
+        branches,
+        exits,
+        counters,
+        becomes_a_tensor_mid_loop,
+        set_on_one_path,
+        closures,
+        changes_an_entry,
+        guarded_by_python,
+        lookups,
+        over_a_sequence,
+    ],
 )
 def test_equals_the_loop(fn, mode):
     assert_equals_loop(mode(fn), fn, (torch.randn(24, requires_grad=True), torch.arange(24) % 4))
@@ -253,7 +264,7 @@ def test_under_vmap_it_regroups_instead(fn):
 
 def test_python_ints_do_not_wrap_silently():
     def fn(k):
-        n = 1
+        n = int(k)
         for _ in range(k):
             n *= 1000
         return k + n % 7
@@ -268,7 +279,12 @@ def test_generators_and_deep_nesting_are_refused():
 
     with pytest.raises(SyntaxError, match="generator"):
         lw.structured(generator)
-    text = "def fn(x):\n" + "".join(f"{' ' * n}if x > {n}:\n" for n in range(1, 60)) + " " * 60 + "x = 0\n"
+    text = (
+        "def fn(x):\n"
+        + "".join(f"{' ' * n}if x > {n}:\n" for n in range(1, 60))
+        + " " * 60
+        + "x = 0\n"
+    )
     linecache.cache["<deep>"], space = (len(text), None, text.splitlines(True), "<deep>"), {}
     exec(compile(text, "<deep>", "exec"), space)
     with pytest.raises(SyntaxError, match="48 deep"):

@@ -72,7 +72,11 @@ def test_a_dim_is_its_positions():
 
 def test_lists_of_dims():
     free, two, sized = dimlists(sizes=[None, 2, [2, None]])
-    assert (repr(free), repr(two), repr(DimList())) == ("*free", "(two0, two1)", "<unbound_dimlist>")
+    assert (repr(free), repr(two), repr(DimList())) == (
+        "*free",
+        "(two0, two1)",
+        "<unbound_dimlist>",
+    )
     assert names(*DimList(2), *DimList([2, 3], "n")) == ["dim0", "dim1", "n0", "n1"]
     assert (len(two), two.size(), sized[0].size, two[:1]) == (2, 2, 2, (two[0],))
     for use, error in [

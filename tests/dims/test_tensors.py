@@ -14,8 +14,17 @@ from tests.oracle import assert_same
 def names():
     made = {"A": (2, 3), "B": (3, 4), "X": (2, 3, 4), "v": (6,), "S": (3, 3)}
     space = {name: torch.randn(shape) for name, shape in made.items()}
-    space.update(zip("ijk", map(lw.Dim, "ijk"), strict=True), L=dimlists(1), ids=torch.tensor([2, -3]))
-    return {**space, "torch": torch, "F": F, "lw": lw, "two": lw.Dim("two", 2), "four": lw.Dim("four", 4)}
+    space.update(
+        zip("ijk", map(lw.Dim, "ijk"), strict=True), L=dimlists(1), ids=torch.tensor([2, -3])
+    )
+    return {
+        **space,
+        "torch": torch,
+        "F": F,
+        "lw": lw,
+        "two": lw.Dim("two", 2),
+        "four": lw.Dim("four", 4),
+    }
 
 
 EQUAL = {
@@ -86,7 +95,11 @@ EQUAL = {
 
 @pytest.mark.parametrize(("ours", "plain"), EQUAL.items())
 def test_equals_plain_torch(ours, plain, names):
-    assert_same([eval(ours, names)], [eval(plain, names)])
+    got, want = eval(ours, names), eval(plain, names)
+    if torch.is_tensor(want):
+        assert_same(got, want)
+    else:
+        assert got == want
 
 
 REFUSED = {

@@ -7,7 +7,9 @@ import pytest
 
 pytestmark = pytest.mark.cpu
 
-MENDED = "addmv addbmm clamp ldexp select_scatter index_fill index_reduce.mean linspace.tensor_overload"
+MENDED = (
+    "addmv addbmm clamp ldexp select_scatter index_fill index_reduce.mean linspace.tensor_overload"
+)
 PARTS = 8
 
 

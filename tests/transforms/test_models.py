@@ -17,7 +17,9 @@ def _check(model, forward, *batches):
     params = {name: param.detach() for name, param in model.named_parameters()}
 
     def output(params, *example):
-        return forward(lambda *args, **kwargs: functional_call(model, params, args, kwargs), *example)
+        return forward(
+            lambda *args, **kwargs: functional_call(model, params, args, kwargs), *example
+        )
 
     def loss(params, *example):
         return output(params, *example).tanh().sum()
@@ -28,7 +30,9 @@ def _check(model, forward, *batches):
         return dict(zip(own, found, strict=True))
 
     in_dims, close = (None, *[0] * len(batches)), {"atol": 1e-6, "rtol": 1e-5}
-    assert_same(lw.vmap(output, in_dims)(params, *batches), loop(output, in_dims)(params, *batches), **close)
+    assert_same(
+        lw.vmap(output, in_dims)(params, *batches), loop(output, in_dims)(params, *batches), **close
+    )
     want = loop(by_autograd, in_dims)(params, *batches)
     assert_same(lw.vmap(lw.grad(loss), in_dims)(params, *batches), want, **close)
 
@@ -94,7 +98,9 @@ def test_an_ensemble_of_stacked_parameters():
 def test_an_optimiser_trains_through_vmap():
     model, x = nn.Linear(2, 1), torch.randn(64, 2)
     optimiser = torch.optim.SGD(model.parameters(), 0.2)
-    error = lw.compile(lw.vmap(lambda x: F.softplus(model(x)[0] - x[0]) if x[1] > 9 else (model(x)[0] - x[0]) ** 2))
+    error = lw.compile(
+        lw.vmap(lambda x: F.softplus(model(x)[0] - x[0]) if x[1] > 9 else (model(x)[0] - x[0]) ** 2)
+    )
     for _ in range(40):
         optimiser.zero_grad()
         error(x).mean().backward()

@@ -65,7 +65,7 @@ def writing_to_input(x, n):
     n += 1  # before the lanes part, so that a second run must not see it
     if n > 2:
         n *= 10
-    return x * n
+    return x * n.clone()
 
 
 def unused_root(x, n):
@@ -73,7 +73,18 @@ def unused_root(x, n):
     return root if root > 0 else x.sum()
 
 
-PROGRAMS = [recursion, counted, python_values, slices, ragged, handled, swallowing, filling, writing_to_input, unused_root]
+PROGRAMS = [
+    recursion,
+    counted,
+    python_values,
+    slices,
+    ragged,
+    handled,
+    swallowing,
+    filling,
+    writing_to_input,
+    unused_root,
+]
 
 
 @pytest.mark.parametrize("wrap", [lambda fn: fn, lw.structured], ids=["plain", "structured"])
@@ -130,10 +141,14 @@ def test_long_regrouping_warns_at_the_users_line():
     x = 2.0 ** torch.arange(100, dtype=torch.float64)
     with pytest.warns(lw.FallbackWarning, match="structured") as caught:
         assert_same(lw.vmap(halve)(x), torch.ones_like(x))
-    assert [(w.filename, w.lineno) for w in caught] == [(__file__, halve.__code__.co_firstlineno + 1)]
+    assert [(w.filename, w.lineno) for w in caught] == [
+        (__file__, halve.__code__.co_firstlineno + 1)
+    ]
 
 
-@pytest.mark.parametrize("wrap", [lambda fn: fn, lw.structured, None], ids=["plain", "structured", "compiled"])
+@pytest.mark.parametrize(
+    "wrap", [lambda fn: fn, lw.structured, None], ids=["plain", "structured", "compiled"]
+)
 def test_random_branches_are_not_biased(wrap):
     def fn(x):
         first = torch.rand(())
@@ -239,10 +254,10 @@ def test_checkpoint(reentrant, diverges):
 
 
 @pytest.mark.filterwarnings("ignore::lanewise.FallbackWarning")
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_checkpoint_recomputes_the_same_draws(reentrant):
+@pytest.mark.parametrize("draw", [torch.rand_like, lambda x: torch.rand(3)])
+def test_checkpoint_recomputes_the_same_draws(draw):
     def fn(x):
-        return checkpoint(lambda x: x * torch.rand(3), x, use_reentrant=reentrant)
+        return checkpoint(lambda x: (x + draw(x)).exp(), x, use_reentrant=False)
 
     x = torch.ones(5, 3, requires_grad=True)
     result = lw.vmap(fn)(x)
@@ -259,7 +274,9 @@ def test_autocast(device):
             return layer(x).relu() @ layer.weight, x.sum()
 
     for batched in (lw.vmap(fn), lw.compile(lw.vmap(fn))):
-        assert_equals_loop(batched, fn, (torch.randn(5, 8, requires_grad=True),), atol=0.05, rtol=0.05)
+        assert_equals_loop(
+            batched, fn, (torch.randn(5, 8, requires_grad=True),), atol=0.05, rtol=0.05
+        )
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -273,7 +290,10 @@ def test_threads_do_not_share_state():
     def run(seed):
         x = torch.randn(40, 4, generator=torch.Generator().manual_seed(seed))
         for wrap in (lambda fn: fn, lw.structured):
-            assert_same(lw.vmap(wrap(filling))(x, torch.arange(40) % 4), loop(filling)(x, torch.arange(40) % 4))
+            assert_same(
+                lw.vmap(wrap(filling))(x, torch.arange(40) % 4),
+                loop(filling)(x, torch.arange(40) % 4),
+            )
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(run, range(12)))

@@ -42,7 +42,11 @@ def test_axes_and_containers():
     assert_same(lw.vmap(torch.sin, 0, (1,))(a), a.sin().T)
     by_key = lw.vmap(lambda d: d["a"] + d["b"], ({"b": 1, "a": 0},))
     assert_same(by_key({"a": a, "b": a.T}), 2 * a)
-    mixed = lw.vmap(lambda p, scale: {"x": Pair(Box(p.first * scale), p.second)}, (Pair(0, None),), {"x": Pair(1, None)})
+    mixed = lw.vmap(
+        lambda p, scale: {"x": Pair(Box(p.first * scale), p.second)},
+        (Pair(0, None),),
+        {"x": Pair(1, None)},
+    )
     assert_same(mixed(Pair(a, "kept"), scale=a[0]), {"x": Pair(Box((a * a[0]).T), "kept")})
 
 
@@ -56,7 +60,9 @@ def test_results_that_do_not_depend_on_the_lane():
 @pytest.mark.parametrize("lanes", [0, 5])
 def test_chunks_and_empty_batches(chunk_size, lanes):
     w, x = torch.randn(3), torch.randn(lanes, 3)
-    mapped = lw.vmap(lambda x: (x * w if x[0] > 0 else -x, w), out_dims=(0, None), chunk_size=chunk_size)
+    mapped = lw.vmap(
+        lambda x: (x * w if x[0] > 0 else -x, w), out_dims=(0, None), chunk_size=chunk_size
+    )
     assert_same(mapped(x), (torch.where(x[:, :1] > 0, x * w, -x), w))
 
 
@@ -110,4 +116,9 @@ def test_nested_maps_with_different_paths():
 
     x, y = torch.randn(2, 4, requires_grad=True)
     inner = lw.vmap(fn, (None, 0))
-    assert_equals_loop(lw.vmap(inner, (0, None)), lambda x, y: torch.stack([fn(x, e) for e in y]), (x, y), (0, None))
+    assert_equals_loop(
+        lw.vmap(inner, (0, None)),
+        lambda x, y: torch.stack([fn(x, e) for e in y]),
+        (x, y),
+        (0, None),
+    )

@@ -27,6 +27,8 @@ class Eager:
 
     def switch(self, index: torch.Tensor, branches: Sequence[Callable[[], Any]]) -> Any:
         choice = value_of(index)
+        if not choice.dims:
+            return branches[int(index)]()
         with no_torch_function():
             sources, flat = _over_live_lanes(choice)
             groups = _rows_by_branch(flat, len(branches))

@@ -65,14 +65,15 @@ def describe(value: Any) -> str:
     return repr(value)[:80]
 
 
-def merge(options: Sequence[Any], join: Join) -> Any:
-    """The tree that equals ``options[k]`` in the lanes of option k."""
-    return _Merger(join).merge(options, "", 0)
+def merge(options: Sequence[Any], join: Join, join_ragged: Callable[..., Any] | None = None) -> Any:
+    """The tree that equals ``options[k]`` in the lanes of option k. ``join_ragged`` takes tensors
+    that differ only in their sizes."""
+    return _Merger(join, join_ragged).merge(options, "", 0)
 
 
 class _Merger:
-    def __init__(self, join: Join) -> None:
-        self._join = join
+    def __init__(self, join: Join, join_ragged: Callable[..., Any] | None) -> None:
+        self._join, self._join_ragged = join, join_ragged
         # Two names for one tensor in every option stay two names for one tensor.
         self._joined: dict[tuple[int, ...], Any] = {}
 
@@ -118,6 +119,10 @@ class _Merger:
         tensors = [k for k in given if isinstance(options[k], torch.Tensor)]
         held = [o.tensor if isinstance(o, Number) else o for o in options]
         lead = tensors[0] if tensors else given[0]
+        if self._join_ragged and len(tensors) == len(options):
+            kinds = {(x.ndim, x.dtype, x.device) for x in options}
+            if len(kinds) == 1 and len({x.shape for x in options}) > 1:
+                return self._join_ragged(options)
         for k in given:
             if not _fits(options[k], options[lead]):
                 other = lead if k != lead else next(g for g in given if g != k)

@@ -20,10 +20,11 @@ from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import (
     above_autograd,
     functorch_level,
+    make_wrapper,
     no_torch_function,
     unwrapped,
 )
-from lanewise.core.trees import arguments_in
+from lanewise.core.trees import arguments_in, map_arguments
 
 _REMEDY = "use lw.grad and its family, which batch such code"
 
@@ -84,6 +85,17 @@ def dispatch_aten(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     with above_autograd(), no_torch_function():
         if op.writes and not isinstance(args[0], Tensor):
             leave_to_the_loop("lanes write to a new tensor")
-        if op.lower and (result := op.lower(func, *args, **kwargs)) is not NotImplemented:
-            return result
-        return current_scope().interpreter.call(op, func, args, kwargs)
+        result = op.lower(func, *args, **kwargs) if op.lower else NotImplemented
+        if result is NotImplemented:
+            result = current_scope().interpreter.call(op, func, args, kwargs)
+        return map_arguments(_without_history, result) if func.is_view else result
+
+
+def _without_history(result: Any) -> Any:
+    """Autograd is about to make the wrapper a view, and refuses one that it already knows."""
+    if not isinstance(result, Tensor):
+        return result
+    value = result._value
+    twin = make_wrapper(Tensor, value.shape, value.strides, dtype=value.dtype, device=value.device)
+    vars(twin).update(vars(result))
+    return twin

@@ -10,14 +10,14 @@ import torch
 from lanewise.core.agreement import go_lane_by_lane
 from lanewise.core.batched import Batched, as_batched, dims_of, same_dims
 from lanewise.core.cell import BASE, Cell, View
-from lanewise.core.draws import dims_drawn_along, remembered
+from lanewise.core.draws import check_repeatable, dims_drawn_along, remembered
 from lanewise.core.failures import separate_failing_lanes
 from lanewise.core.lanes import Lanes
 from lanewise.core.reading import bare, narrowed, own, read, run_rule
 from lanewise.core.registry import Op
 from lanewise.core.scope import Scope, current_scope
 from lanewise.core.tensor import Tensor, make_tensor
-from lanewise.core.torch_private import no_torch_function, shares_storage
+from lanewise.core.torch_private import in_backward, no_torch_function, shares_storage
 from lanewise.core.trees import arguments_in, map_arguments
 from lanewise.core.writing import write
 
@@ -60,7 +60,9 @@ def call(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         values = [operands.unwrap(arg) for arg in args]
         options = {key: operands.unwrap(arg) for key, arg in kwargs.items()} if kwargs else kwargs
         if op.random:
-            drawn = _run(op, func, [dims_drawn_along(scope, op.name), *values], options, scope)
+            dims = dims_drawn_along(scope, op.name)
+            check_repeatable(scope, dims, [value for _, value in operands.pairs])
+            drawn = _run(op, func, [dims, *values], options, scope)
             result = (
                 map_arguments(partial(remembered, scope=scope), drawn) if scope.frames else drawn
             )
@@ -83,7 +85,7 @@ def _run(op: Op, func: Any, args: Any, kwargs: dict[str, Any], scope: Scope) -> 
     try:
         return run_rule(op, func, args, kwargs)
     except Exception as error:
-        if scope.catching:
+        if scope.catching and not in_backward():  # checkpoint ends a second run by raising
             separate_failing_lanes(error, partial(run_rule, op, func), args, kwargs)
         raise
 

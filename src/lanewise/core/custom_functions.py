@@ -63,6 +63,10 @@ class _Application:
             return
         values = {k: value_of(arg) for k, arg in tensors.items()}
         self.dims = tuple(dict.fromkeys((*self.scope.lane_dims(), *dims_of(values.values()))))
+        if function.__module__ == "torch.utils.checkpoint":
+            reason = "a reentrant checkpoint calls backward() itself; pass use_reentrant=False"
+            go_lane_by_lane(self.dims, reason)
+            raise RuntimeError(reason)
         for k, value in values.items():
             if value.requires_grad and not tensors[k].requires_grad:
                 reason = f"{function.__name__} got a tensor written to through a view; clone it"

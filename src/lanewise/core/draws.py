@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lanewise.core.batched import Batched, as_batched
+from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.batched import Batched, as_batched, dims_of, same_dims
 from lanewise.core.dim import Dim
 from lanewise.core.lanes import roots_of, spread
 from lanewise.core.reading import bare, narrowed
 from lanewise.core.scope import Scope
+from lanewise.core.torch_private import is_checkpointing
 
 
 def refused_draw(name: str) -> RuntimeError:
@@ -31,6 +33,16 @@ def dims_drawn_along(scope: Scope, name: str) -> tuple[Dim, ...]:
     narrowed_dims = scope.lanes.roots if scope.lanes else ()
     every = dict.fromkeys([*(frame.dim for frame in scope.frames), *narrowed_dims])
     return scope.visible([d for d in every if not (d._frame and d._frame.randomness == "same")])
+
+
+def check_repeatable(scope: Scope, dims: tuple[Dim, ...], operands: list[Any]) -> None:
+    """``checkpoint`` draws again outside the vmap, where only the operands say which dims to fill."""
+    if not scope.frames or not is_checkpointing():
+        return
+    if any(frame.replay for frame in scope.frames) or not same_dims(dims, dims_of(operands)):
+        reason = "checkpoint could not repeat this draw; draw outside it, or with rand_like"
+        go_lane_by_lane(scope.lane_dims(), reason)
+        raise RuntimeError(reason)
 
 
 def remembered(draw: Any, scope: Scope) -> Any:

@@ -30,6 +30,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def is_checkpointing() -> bool:
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def functorch_level() -> int:
     """How many ``torch.func`` transforms are running."""
     return torch._C._functorch.maybe_current_level() or 0

@@ -9,7 +9,7 @@ import torch
 from lanewise.core.dim import Dim
 from lanewise.core.errors import Source
 from lanewise.graph.calls import Call, expanding, reshaping
-from lanewise.graph.ir import Node, Region, Type
+from lanewise.graph.ir import Bounded, Node, Region, Type
 from lanewise.graph.pointwise import PREDICATES
 
 Shape = tuple[int, ...]
@@ -54,6 +54,18 @@ def broadcast(shapes: Iterable[Shape]) -> Shape:
             raise RuntimeError(f"the shapes {result} and {tuple(shape)} do not broadcast")
         result = tuple(b if a == 1 else a for a, b in pairs)
     return result
+
+
+def merged_shape(shapes: Sequence[Shape]) -> Shape:
+    def merged(sizes: tuple[int, ...]) -> int:
+        least = min(getattr(size, "least", size) for size in sizes)
+        if least == max(sizes):
+            return least
+        size = Bounded(max(sizes))
+        size.least = least
+        return size
+
+    return tuple(map(merged, zip(*shapes, strict=True)))
 
 
 def _matmul_shape(a: Shape, b: Shape) -> Shape:
@@ -222,7 +234,14 @@ class Builder:
 
     def switch(self, index: Node, regions: Sequence[Region]) -> list[Node]:
         columns = zip(*(region.results for region in regions), strict=True)
-        kinds = [replace(type_of(col[0]), dims=dims_in([index, *col])) for col in columns]
+        kinds = [
+            replace(
+                type_of(col[0]),
+                dims=dims_in([index, *col]),
+                shape=merged_shape(list(map(shape_of, col))),
+            )
+            for col in columns
+        ]
         return self._results(self.add("switch", [index], None, regions), kinds)
 
     def while_loop(self, state: Sequence[Node], test: Region, body: Region) -> list[Node]:

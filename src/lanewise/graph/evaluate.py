@@ -17,7 +17,7 @@ from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import arguments_in
 from lanewise.graph.build import Axis, type_of
 from lanewise.graph.calls import Call, autocasting
-from lanewise.graph.ir import REDUCTIONS, Node, Region, Type
+from lanewise.graph.ir import REDUCTIONS, Node, Region, Type, is_ragged
 from lanewise.graph.pointwise import POINTWISE
 from lanewise.graph.walking import inputs_of
 from lanewise.ops.reductions import extreme
@@ -194,7 +194,7 @@ class Evaluator:
 def _check_types(node: Node, results: list[torch.Tensor], kinds: Sequence[Type]) -> None:
     found = [(tuple(result.shape), result.dtype) for result in results]
     traced = [(kind.shape, kind.dtype) for kind in kinds]
-    if found != traced:
+    if found != traced and not any(map(is_ragged, kinds)):
         raise ShapeChanged(
             f"{node.params['name']} at {node.source} gave {found}, but {traced} when it was "
             "traced; a graph cannot hold a shape that depends on data"

@@ -51,6 +51,12 @@ REDUCTIONS = frozenset(
 )
 
 
+class Bounded(int):
+    """A size from ``least`` to its own value, which depends on the branches that were taken."""
+
+    least: int
+
+
 @dataclass(frozen=True, slots=True)
 class Type:
     """What is known of a value without running anything."""
@@ -85,3 +91,7 @@ class Region:
             yield node
             for region in node.regions:
                 yield from region.walk()
+
+
+def is_ragged(kind: Type | None) -> bool:
+    return kind is not None and any(isinstance(size, Bounded) for size in kind.shape)

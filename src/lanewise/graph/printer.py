@@ -6,7 +6,7 @@ from typing import Any
 
 from lanewise.core.dim import Dim
 from lanewise.graph.calls import Call, Operand
-from lanewise.graph.ir import Node, Region, Type
+from lanewise.graph.ir import Bounded, Node, Region, Type
 
 _LONGEST_VALUE = 60
 _COMMENT_COLUMN = 64
@@ -23,6 +23,7 @@ class Printer:
         self._sources = sources
         self._names: dict[Node, str] = {}
         self._dims: dict[Dim, str] = {}
+        self._sizes: dict[int, int] = {}
         self._count = 0
         self._line: Any = None
 
@@ -107,12 +108,17 @@ class Printer:
             self._dims[dim] = name
         return self._dims[dim]
 
+    def _size(self, size: int) -> str:
+        if not isinstance(size, Bounded):
+            return str(size)
+        return f"u{self._sizes.setdefault(id(size), len(self._sizes))} in {size.least}..{int(size)}"
+
     def type(self, kind: Type) -> str:
         dtype = str(kind.dtype).removeprefix("torch.")
         for long, short in _SHORTER:
             dtype = dtype.replace(long, short)
         dims = f"<{', '.join(map(self._dim, kind.dims))}>" if kind.dims else ""
-        shape = f"[{', '.join(map(str, kind.shape))}]" if kind.shape else ""
+        shape = f"[{', '.join(map(self._size, kind.shape))}]" if kind.shape else ""
         return f"{dtype}{dims}{shape}{'' if kind.device.type == 'cpu' else f'@{kind.device}'}"
 
     def _defined(self, node: Node) -> str:

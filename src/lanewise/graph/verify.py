@@ -1,6 +1,7 @@
 """Checks that a graph is well formed: scopes, operands and the type of every node."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -140,7 +141,10 @@ def _check_switch(node: Node) -> None:
         _require(node, not region.params, "has a branch with params")
         _require(node, len(region.results) == len(first), "has branches of different lengths")
         for one, other in zip(first, region.results, strict=True):
-            _require(node, _alike(type_of(one), type_of(other)), "has branches of different types")
+            kind = type_of(other)
+            if not index.dims and len(kind.shape) == len(type_of(one).shape):
+                kind = replace(kind, shape=type_of(one).shape)  # the result has bounded sizes
+            _require(node, _alike(type_of(one), kind), "has branches of different types")
 
 
 def _check_loop(node: Node) -> None:

@@ -44,6 +44,16 @@ def _of_metadata_alone(func: Any, tensor: Tensor, *args: Any) -> Any:
     return tensor
 
 
+@lowering("aten._to_copy")
+def _to_meta(
+    _: Any, tensor: Tensor, *, device: Any = None, dtype: Any = None, **options: Any
+) -> Any:
+    """Forward mode works out the shape of a zero tangent this way."""
+    if device is None or device.type != "meta":
+        return NotImplemented
+    return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=device)
+
+
 @rule("aten.detach", "aten.alias")
 def _alias(func: Any, value: Batched) -> Batched:
     return Batched(func(value.data), value.dims)

@@ -15,7 +15,7 @@ from lanewise.core.reading import narrowed, read, tensor_of, value_of
 from lanewise.core.registry import lowering, op_of
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor, make_tensor
-from lanewise.core.torch_private import no_torch_function, vmap_without_loops
+from lanewise.core.torch_private import is_wrapped, no_torch_function, unwrapped, vmap_without_loops
 from lanewise.ops.layout import folded, unfolded
 from lanewise.ops.products import Product
 
@@ -192,9 +192,12 @@ def _mapped(pull: Any, seeds: list[torch.Tensor]) -> list[torch.Tensor | None]:
 
 @lowering(torch.autograd.grad)
 def _autograd_grad(
-    _: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
+    func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
 ) -> Any:
     _refuse_recording("torch.autograd.grad")
+    if any(is_wrapped(x) and isinstance(unwrapped(x), Tensor) for x in (*outputs, *inputs)):
+        with no_torch_function():  # the function from torch.func.vjp, after its transform has ended
+            return func(outputs, inputs, grad_outputs, **options)
     values, sources = list(map(value_of, outputs)), list(map(differentiable_value, inputs))
     known = [source for source in sources if source is not None]
     if len(known) < len(sources) or options.get("is_grads_batched"):

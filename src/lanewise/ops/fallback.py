@@ -53,9 +53,7 @@ def fallback(func: Any, *args: Any, **kwargs: Any) -> Any:
         return call(())
     try:
         result = _by_torch_vmap(call, dims, sharing)
-    except Warning:
-        raise
-    except Exception:
+    except (RuntimeError, TypeError, ValueError, LookupError, AssertionError):
         result = NotImplemented
     if result is not NotImplemented and _promotes_as_in_a_lane(call, dims, result):
         return result

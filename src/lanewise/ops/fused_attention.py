@@ -74,7 +74,8 @@ class Attention:
 
         def on_four_axes(x: torch.Tensor) -> torch.Tensor:
             shape = (prod(batch[:-1]), prod(batch[-1:]), *x.shape[-2:])
-            return x.expand(*batch, *x.shape[-2:]).reshape(shape)
+            rows = x if x.stride(-1) == 1 else x.contiguous()  # or torch skips its fused kernel
+            return rows.expand(*batch, *x.shape[-2:]).reshape(shape)
 
         is_causal = False
         if mask is not None and prod(mask.shape[:-2]) == 1:

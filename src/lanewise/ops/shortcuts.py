@@ -33,7 +33,7 @@ def _computed(scope: Scope, dims: tuple[Dim, ...], func: Any, *args: Any) -> Ten
     with no_torch_function():
         try:
             value = Batched(func(*args), dims)
-        except Exception:  # the full path finds the lanes that it belongs to
+        except (RuntimeError, TypeError):  # the full path finds the lanes that it belongs to
             return None
         return make_tensor(value, Cell(value, scope), (), scope.lanes)
 

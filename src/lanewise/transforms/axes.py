@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -64,7 +65,7 @@ class Inputs:
         self._args, self._in_dims = args, in_dims
         self._numbers: dict[tuple[int, int], int] = {}
         self._sizes: dict[int, str] = {}
-        self.tensors: list[torch.Tensor] = []
+        self.given: list[tuple[torch.Tensor, int]] = []  # each with its mapped axis
         map_with_axes(self._take, args, in_dims, "in_dims", "args")
         if not self._sizes:
             raise ValueError("vmap has nothing to map over; give an int in in_dims for a tensor")
@@ -85,9 +86,13 @@ class Inputs:
         if not -tensor.ndim <= axis < tensor.ndim:
             raise ValueError(f"in_dims is {axis} for {path}, which has shape {tuple(tensor.shape)}")
         self._sizes.setdefault(tensor.shape[axis], path)
-        self._numbers[id(leaf), axis] = len(self.tensors)
-        self.tensors.append(tensor.movedim(axis, 0) if axis else tensor)
+        self._numbers[id(leaf), axis] = len(self.given)
+        self.given.append((tensor, axis))
         return leaf
+
+    @cached_property
+    def tensors(self) -> list[torch.Tensor]:
+        return [tensor.movedim(axis, 0) if axis else tensor for tensor, axis in self.given]
 
     def with_mapped(self, values: Sequence[Any]) -> tuple:
         """The arguments, in new containers, with ``values`` in the places of ``tensors``."""

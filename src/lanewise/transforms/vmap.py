@@ -41,6 +41,10 @@ def vmap(
         refuse_jit_trace()
         check_out_dims(out_dims)
         inputs = Inputs(args, in_dims)
+        if any(type(tensor).__name__ == "DTensor" for tensor, _ in inputs.given):
+            from lanewise.transforms.sharding import Sharding  # slow to import
+
+            return Sharding(inputs).run(mapped, func, args, kwargs, in_dims, out_dims)
         prepared = current_scope().interpreter.prepare(func)
         size, step = inputs.size, chunk_size or inputs.size or 1
         chunks = [range(start, min(start + step, size)) for start in range(0, size, step)]

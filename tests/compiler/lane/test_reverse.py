@@ -1,7 +1,5 @@
 """Gradients of whole programs equal those of torch's autograd in a loop over the lanes."""
 
-import math
-
 import pytest
 import torch
 

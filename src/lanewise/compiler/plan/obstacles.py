@@ -18,7 +18,7 @@ from lanewise.compiler.plan.nodes import (
 from lanewise.compiler.plan.prepare import is_torch_s_job
 from lanewise.compiler.plan.survey import Survey
 from lanewise.graph.build import dims_of, shape_of
-from lanewise.graph.ir import Node
+from lanewise.graph.ir import Node, is_ragged
 from lanewise.graph.pullback import Pullback
 
 # Calls whose names hold one of these have tuned libraries behind them, whatever their size.
@@ -132,6 +132,8 @@ def _left_to_torch(survey: Survey, node: Node) -> Obstacle | None:
 
 
 def _why_compacted(survey: Survey, node: Node, found: dict[Node, Obstacle]) -> str | None:
+    if any(is_ragged(result.type) for result in survey.results(node)):
+        return "the size of a result depends on the branch"
     inside = [inner for region in node.regions for inner in region.walk()]
     if blocker := next((inner for inner in inside if inner in found), None):
         reason = found[blocker].reason

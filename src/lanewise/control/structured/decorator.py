@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
+from weakref import WeakSet
 
 from lanewise.control.choices import Choice
 from lanewise.control.numbers import Number
@@ -21,6 +22,9 @@ from lanewise.core.trees import arguments_in, map_leaves
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+_made: WeakSet[Callable[..., Any]] = WeakSet()
+
+
 def structured(fn: F) -> F:
     """Lets the lanes that part ways in ``fn``, or in the user's functions that it calls, rejoin.
 
@@ -31,12 +35,15 @@ def structured(fn: F) -> F:
         return type(fn)(structured(fn.__func__))
     if not callable(fn):
         raise TypeError(f"@lw.structured needs a function, not {fn!r}")
+    if isinstance(fn, FunctionType) and fn in _made:
+        return fn
     rewritten = _converted(fn) if isinstance(fn, FunctionType) else None
 
     @functools.wraps(fn, updated=())
     def function(*args: Any, **kwargs: Any) -> Any:
         return run_rewritten(rewritten or prepared(fn), args, kwargs)
 
+    _made.add(function)
     return cast(F, function)
 
 

@@ -75,7 +75,11 @@ def _by_dims(builder: Builder, node: Node, logits: Node, v: Node, keys: Axes) ->
         mask = scores.mask and builder.reshape(builder.order(scores.mask, [key]), (1, key.size))
         q = builder.reshape(builder.order(q, features), (1, width))
         k = builder.reshape(builder.order(k, [key, *features]), (key.size, width))
-        values = builder.reshape(builder.order(v, [key]), (key.size, prod(type_of(v).shape)))
+        values, shape = builder.order(v, [key]), (key.size, prod(type_of(v).shape))
+        if type_of(v).shape:
+            values = builder.reshape(values, shape)
+        else:  # a reshape would copy it, to make each lane dense
+            values = builder.move(Call(torch.unsqueeze, (FIRST, 1)), values, shape=shape)
         return builder.reshape(_attend(builder, scores, q, k, values, mask), type_of(node).shape)
     return None
 

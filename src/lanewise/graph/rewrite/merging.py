@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from lanewise.graph.build import Builder, type_of
-from lanewise.graph.ir import Node, Region
+from lanewise.graph.ir import Node, Region, is_ragged
 from lanewise.graph.rewrite.effects import draws
 from lanewise.graph.rewrite.record import Applied
 from lanewise.graph.walking import copied, inputs_of, kept, rebuild
@@ -60,7 +60,7 @@ def _between(nodes: list[Node], second: Node) -> dict[Node, None]:
             across = node.params.get("dims", node.params.get("over", ()))
             is_own = node.op == "result" and node.args[0] is nodes[start]
             is_plain = node.type and node.op != "result" and not draws(node)
-            if not (is_own or is_plain) or not lanes.isdisjoint(across):
+            if is_ragged(node.type) or not (is_own or is_plain) or not lanes.isdisjoint(across):
                 return {}
             between[node] = None
     is_linked = any(source in between for source in inputs_of(second))

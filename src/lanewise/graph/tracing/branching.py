@@ -14,6 +14,7 @@ from lanewise.core.errors import Untraceable
 from lanewise.core.scope import current_scope
 from lanewise.graph.build import param, union
 from lanewise.graph.ir import Node, Type
+from lanewise.graph.tracing.ragged import Path, Ragged
 from lanewise.graph.tracing.site import on_device
 from lanewise.graph.tracing.store import Store, is_traced
 from lanewise.graph.tracing.symbols import Block, Symbol, TracedCell
@@ -40,9 +41,9 @@ def outlives(option: Any, first_cell: int) -> bool:
     return option._cell.serial < first_cell and all(step.is_visible() for step in option._views)
 
 
-def merged(options: Sequence[Any], join: Any) -> Any:
+def merged(options: Sequence[Any], join: Any, join_ragged: Any = None) -> Any:
     try:
-        return merge(options, join)
+        return merge(options, join, join_ragged)
     except Mismatch as mismatch:
         # Lanes might have agreed on one path, so the user's handlers must not see this.
         raise Untraceable(str(mismatch)) from mismatch
@@ -89,9 +90,18 @@ class _Switch:
         self._joins.append((joined, options))
         return joined
 
+    def _join_ragged(self, options: Sequence[torch.Tensor]) -> Ragged:
+        shapes: dict[Path, Any] = {
+            frozenset({(self, k)}): tuple(x.shape) for k, x in enumerate(options)
+        }
+        largest = torch.Size(map(max, zip(*shapes.values(), strict=True)))
+        joined = self._join(options, Like(largest, options[0].dtype, options[0].device))
+        return Ragged(self._store, joined, shapes)
+
     def result(self) -> Any:
         store, blocks = self._store, self._blocks
-        source, tree = store.builder.source, merged(self._trees, self._join)
+        join_ragged = None if self._choice.dims else self._join_ragged
+        source, tree = store.builder.source, merged(self._trees, self._join, join_ragged)
         written = {c: None for b in blocks for c in b.written if c.serial < self._first_cell}
         stale = [c for c in written if any(b.written.get(c, c.value).is_stale for b in blocks)]
         cells = [cell for cell in written if cell not in stale]

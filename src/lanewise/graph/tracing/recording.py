@@ -28,6 +28,7 @@ from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import check_depth, map_leaves, take_apart, with_leaves
 from lanewise.graph.ir import Node, Region
+from lanewise.graph.tracing.ragged import Ragged
 from lanewise.graph.tracing.store import Store, is_traced
 from lanewise.graph.tracing.tracer import Tracer
 
@@ -150,7 +151,7 @@ def record(
 
 def _holds_traced(snapshot: Snapshot) -> bool:
     values = snapshot.seen.values()
-    return any(is_traced(x) or isinstance(x, Number | Choice) for x in values)
+    return any(is_traced(x) or isinstance(x, Number | Choice | Ragged) for x in values)
 
 
 class _Generators:
@@ -249,6 +250,7 @@ class _Recorder:
         return traced, passed
 
     def _output(self, leaf: Any) -> Any:
+        leaf = leaf.tensor if isinstance(leaf, Ragged) else leaf
         tensor = leaf.tensor if isinstance(leaf, Number) else leaf
         if not isinstance(tensor, torch.Tensor):
             is_old = id(leaf) in self._snapshot.seen

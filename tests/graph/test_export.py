@@ -1,0 +1,83 @@
+"""Graphs as FX modules, and from there through torch.export."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import lanewise as lw
+from benchmarks import workloads
+from tests.control import test_functional
+from tests.oracle import assert_same, loop
+
+pytestmark = pytest.mark.cpu
+
+
+def exported(fn, *args):
+    module = lw.trace(fn)(*args).to_fx()
+    for part in module.modules():
+        targets = [node.target for node in part.graph.nodes if node.op == "call_function"]
+        assert not any("lanewise" in (getattr(x, "__module__", "") or "") for x in targets)
+    return torch.export.export(module, args)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["guarded_division_and_index", "switching", "zero_or_more_turns", "scanning", "all_nested"],
+)
+def test_batched_branches_and_loops(name):
+    fn = getattr(test_functional, name)
+    program = exported(lw.vmap(fn), torch.zeros(10, 3), torch.zeros(10, dtype=torch.int64))
+    for k in (torch.arange(10) % 5, torch.zeros(10, dtype=torch.int64)):
+        x = torch.randn(10, 3)
+        assert_same(program.module()(x, k), loop(fn)(x, k))
+
+
+@pytest.mark.parametrize("name", ["nearest", "attention"])
+def test_dims_are_erased(name):
+    fn, args, _ = getattr(workloads, name)(32)
+    assert_same(exported(fn, *args).module()(*args), fn(*args), atol=1e-4, rtol=1e-4)
+
+
+def test_a_lane_that_raises_stops_the_exported_program():
+    def fn(x):
+        if x < 0:
+            raise ValueError("negative")
+        return x.sqrt()
+
+    module = exported(lw.vmap(fn), torch.ones(3)).module()
+    assert module(torch.full((3,), 4.0)).tolist() == [2, 2, 2]
+    with pytest.raises(RuntimeError, match="ValueError: negative"):
+        module(torch.tensor([1.0, -1, 1]))
+
+
+def test_dims_must_not_cross_the_boundary():
+    i = lw.dims(1)
+    with pytest.raises(ValueError, match="has dim i"):
+        lw.trace(torch.sin)(torch.ones(2)[i]).to_fx()
+
+
+def test_a_saved_program_runs_without_lanewise(tmp_path):
+    layer = torch.nn.Linear(3, 3)
+
+    def fn(x):
+        while x.norm() > 0.5:
+            x = layer(x).tanh() * x / 2 if x[0] > 0 else x / 3
+        return x
+
+    x = torch.randn(6, 3) * 9
+    program = exported(lw.vmap(fn), x)
+    assert {"cond", "while_loop"} <= {
+        getattr(node.target, "__name__", "")
+        for part in program.graph_module.modules()
+        for node in part.graph.nodes
+    }
+    torch.export.save(program, tmp_path / "program.pt2")
+    torch.save((x, loop(fn)(x).detach()), tmp_path / "data.pt")
+    script = """if True:
+        import sys, torch
+        sys.modules["lanewise"] = None
+        x, want = torch.load("data.pt")
+        torch.testing.assert_close(torch.export.load("program.pt2").module()(x), want)"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
