@@ -40,7 +40,8 @@ def geometry(x, table, k):
     axis = F.normalize(torch.linalg.cross(x, table[k]), dim=0)
     frame = torch.stack([axis, x, torch.cat([x[1:], axis[:1]])])
     for step in range(k):
-        frame[step % 3, 1] = (frame @ frame.T).trace().tanh()
+        entry, frame = (frame @ frame.T).trace().tanh(), frame.clone()
+        frame[step % 3, 1] = entry
         while frame.norm() > 2:
             frame = frame * 0.7
     return frame @ x + x.dot(axis)

@@ -1,6 +1,7 @@
 """Many calls, threads, processes and lanes."""
 
 import gc
+import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -35,6 +36,7 @@ def test_calls_leak_nothing(run, calls):
         for _ in range(count):
             run(x).sum().backward()
         gc.collect()
+        sys._clear_type_cache()  # it keeps thousands of attribute names
         return tracemalloc.get_traced_memory()[0]
 
     held_after(20)

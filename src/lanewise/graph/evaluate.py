@@ -107,8 +107,9 @@ class Evaluator:
 
     def _constant(self, node: Node) -> torch.Tensor:
         kind, value = type_of(node), node.params["value"]
-        tensor = torch.tensor(value, dtype=kind.dtype, device=kind.device)
-        return tensor if tensor.shape == kind.shape else tensor.expand(kind.shape).contiguous()
+        if isinstance(value, tuple):
+            return torch.tensor(value, dtype=kind.dtype, device=kind.device)
+        return torch.full(kind.shape, value, dtype=kind.dtype, device=kind.device)
 
     def _arange(self, node: Node) -> torch.Tensor:
         return arange(self._dims(type_of(node).dims)[0], type_of(node).device)

@@ -9,6 +9,7 @@ from lanewise.core.primitives import agreed
 from lanewise.core.registry import lowering, op_named, op_of, rule
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor
+from lanewise.core.torch_private import forward_mode_is_on, transforms_are_running
 from lanewise.ops.random import IN_PLACE_DRAWS, sampled
 
 aten = torch.ops.aten
@@ -44,14 +45,16 @@ def _of_metadata_alone(func: Any, tensor: Tensor, *args: Any) -> Any:
     return tensor
 
 
-@lowering("aten._to_copy")
-def _to_meta(
-    _: Any, tensor: Tensor, *, device: Any = None, dtype: Any = None, **options: Any
-) -> Any:
-    """Forward mode works out the shape of a zero tangent this way."""
-    if device is None or device.type != "meta":
+@lowering("prims.add", "prims.sub", "prims.mul", "prims.div")
+def _of_zero_tangent(func: Any, *args: Any) -> Any:
+    """Forward mode calls these only to find the shape of a tangent that it knows to be zero."""
+    if not transforms_are_running() and not forward_mode_is_on():
         return NotImplemented
-    return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=device)
+    blanks = (
+        torch.empty(x.shape, dtype=x.dtype, device="meta") if torch.is_tensor(x) else x
+        for x in args
+    )
+    return func(*blanks)
 
 
 @rule("aten.detach", "aten.alias")

@@ -19,6 +19,8 @@ class _Gather:
     def __init__(self, base: Batched, indices: Sequence[Value]) -> None:
         self.picked = dims_of(indices)
         self.rank = max(index.ndim for index in indices)
+        # Torch would read a 0-d index as a number, which waits for a device and cannot be exported.
+        self._padding = int(not self.picked and not self.rank)
         in_both = [dim for dim in self.picked if dim in set(base.dims)]
         self.others = tuple(dim for dim in base.dims if dim not in set(self.picked))
         self.data = base.aligned((*in_both, *self.others))
@@ -31,12 +33,12 @@ class _Gather:
         check_in_range(base, indices)
 
     def _aligned(self, index: Batched, device: torch.device) -> torch.Tensor:
-        return index.aligned(self.picked, self.rank).to(device)
+        return index.aligned(self.picked, self.rank + self._padding).to(device)
 
     def read(self) -> Batched:
         data = self.data[self.index]
-        if not self.picked and not self.rank:
-            data = data.clone()
+        if self._padding:
+            data = data[0].clone()
         return Batched(_moved(data, len(self.picked), len(self.dims), self.rank), self.dims)
 
     def write(self, value: Batched, *, accumulate: bool = False) -> None:

@@ -8,7 +8,8 @@ import torch
 from lanewise.core.batched import Batched
 from lanewise.core.dim import Dim
 from lanewise.core.primitives import along, check_whole
-from lanewise.core.registry import op_of, rule
+from lanewise.core.registry import lowering, op_of, rule
+from lanewise.core.tensor import Tensor
 from lanewise.ops.layout import any_batched, labelled, lane_axis
 from lanewise.ops.products import Product
 from lanewise.ops.signatures import axis_argument, keeps_axes, with_argument
@@ -101,6 +102,16 @@ def _over_one_or_all(func: Any, *args: Any, **kwargs: Any) -> Any:
             result[ones] if torch.is_tensor(result) else type(result)([x[ones] for x in result])
         )
     return labelled(result, value.dims)
+
+
+@lowering("prod")
+def _prod_of_all(_: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Over everything, two zeros give a gradient of zero, even beside a NaN."""
+    if args or kwargs or not isinstance(input, Tensor) or not input.requires_grad:
+        return NotImplemented
+    flat = input.flatten()
+    is_stuck = ((flat == 0).sum() > 1) & ~flat.isfinite().all()
+    return torch.where(is_stuck, flat.detach(), flat).prod(0)
 
 
 def extreme(name: str, flat: torch.Tensor) -> torch.Tensor:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lanewise.core.errors import Untraceable
+from lanewise.core.scope import outside_any_scope
 from lanewise.core.torch_private import no_torch_function, shares_storage, write_count
 from lanewise.core.trees import arguments_in
 from lanewise.graph.calls import Call
@@ -61,7 +62,7 @@ def probe(call: Call, symbols: Sequence[Symbol], *, tiny: bool = False) -> Outco
     real values might not have raised it."""
     errors = []
     for fill in _FILLS:
-        with no_torch_function():
+        with outside_any_scope(), no_torch_function():
             operands = [_blank(symbol, fill, tiny=tiny) for symbol in symbols]
             args, kwargs = call.filled(tuple(operands))
             writes = list(map(write_count, operands))

@@ -1,0 +1,49 @@
+# Each target installs what it needs into .venv. With PYTHON=python3 it uses that Python as it is.
+PYTHON ?= .venv/bin/python
+export PYTHONPATH := src
+
+needs = $(if $(filter .venv/%,$(PYTHON)),.venv/has-$(1))
+
+.PHONY: demo test lint docs bench opinfo fuzz test-install test-cuda bench-cuda
+
+demo: $(call needs,demo)
+	$(PYTHON) examples/airports.py
+
+test: $(call needs,dev)
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8
+
+lint: $(call needs,dev)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	$(dir $(PYTHON))lint-imports
+
+docs: $(call needs,dev)
+	$(PYTHON) -m mkdocs build --strict --quiet
+
+bench: $(call needs,bench)
+	$(PYTHON) -m benchmarks $(CASES)
+
+opinfo: $(call needs,dev)
+	$(PYTHON) -m tests.ops.sweep
+	$(PYTHON) -m tests.ops.sweep --compiled --samples 4
+
+PROGRAMS ?= 20000
+fuzz: $(call needs,dev)
+	PROGRAMS=$(PROGRAMS) OMP_NUM_THREADS=1 $(PYTHON) -m pytest -q -n auto tests/fuzz
+
+test-install: $(call needs,dev)
+	$(PYTHON) -m pytest -q tests/installing.py
+
+# A machine with a GPU has its own build of torch, so these two install nothing.
+test-cuda:
+	python3 -m pytest -q -n 8 --device cuda
+
+bench-cuda:
+	python3 -m benchmarks --device cuda $(CASES)
+
+.venv/has-%: pyproject.toml
+	python3 -m venv .venv
+	.venv/bin/pip install --quiet torch==2.13.0
+	.venv/bin/pip install --quiet --editable ".[$*]"
+	touch $@
