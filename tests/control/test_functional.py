@@ -61,9 +61,9 @@ def scanning(x, k):
 
 def all_nested(x, k):
     def turn(n, y):
-        inner = lambda: lw.scan(
-            lambda c, e: (lw.cond(e > 0, lambda: c + e, lambda: c * e), c), y[0], y
-        )[1]  # noqa: E731
+        def inner():
+            return lw.scan(lambda c, e: (lw.cond(e > 0, c.add, c.mul, (e,)), c), y[0], y)[1]
+
         return n - 1, lw.switch(n % 2, [inner, lambda: guarded_root(y, k) + y.cos()])
 
     return lw.while_loop(lambda n, y: n > 0, turn, (k, x))[1]

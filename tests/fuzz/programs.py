@@ -19,7 +19,8 @@ IN_DIMS = (0, 0, 0, 0, None, None, None)
 # Each kind of value: its variables, and the ways to make one. Braces name other kinds.
 VARIABLES = {"s": "a b", "v": "u v", "i": "j k", "f": "y", "n": "n", "W": "z"}
 FORMS = {
-    "s": """({s} + {s}) | ({s} - {s}) | ({s} * {s}) | ({s} / ({s}.abs() + 0.5)) | ({s} * {c}) | (-{s})
+    "s": """({s} + {s}) | ({s} - {s}) | ({s} * {s}) | ({s} / ({s}.abs() + 0.5)) | ({s} * {c})
+        | (-{s})
         | ({c} - {s}) | {s}.tanh() | {s}.clamp(-9, 9).sin() | {s}.clamp(max=3).exp() | {s}.abs()
         | ({s} + 0.13).sqrt() | ({s}.abs() + 0.1).log() | {s}.sigmoid() | {s}.relu() | ({s} ** 2)
         | torch.where({t}, {s}, {s}) | torch.maximum({s}, {s} + 0.01) | torch.atan2({s}, {s} + 0.7)
@@ -28,7 +29,8 @@ FORMS = {
         | ({s} if {p} else {s}) | lw.cond({t}, lambda: {s}, lambda: {s}) | {s}.detach()
         | {W}.mean() | {W}[{i} % 70] | {W}.amax() | torch.tensor({c}, dtype=a.dtype) | helper({s})
         | ([w[0], w[1], m[2, 2]][{i} % 3] * 1.5)""",
-    "v": """({v} + {v}) | ({v} * {s}) | ({v} - {s}) | ({v} * {v}) | {v}.tanh() | (m @ {v}) | (w * {c})
+    "v": """({v} + {v}) | ({v} * {s}) | ({v} - {s}) | ({v} * {v}) | {v}.tanh() | (m @ {v})
+        | (w * {c})
         | torch.stack([{s}, {s}, {s}]) | {v}.flip(0) | {v}.roll(1) | {v}.softmax(0) | {v}.cumsum(0)
         | torch.cat([{v}[1:], {s}[None]]) | torch.where({v} > 0.37, {v}, {s}) | m[{i} % 3].clone()
         | torch.linalg.cross({v}, w) | torch.zeros(3, dtype=a.dtype) | torch.outer({v}, {v}).sum(1)
@@ -44,13 +46,13 @@ FORMS = {
     "n": "({n} + 1) | ({n} * 2 % 5) | int({i} % 4) | min({n}, 3) | (1 if {p} else 2) | 0 | 2",
     "t": """({s} > {c}) | ({s} < {c}) | ({i} % 2 == 0) | ({i} > 1) | {s}.isnan() | ({f} > {c})
         | ({v} > {c}).any() | ({t} & {t}) | (~{t})""",
-    "p": "{t} | {t} | {t} | ({p} and {p}) | ({p} or {p}) | (not {p}) | ({n} > 1) | (-0.63 < {s} < 0.87)",
+    "p": """{t} | {t} | {t} | ({p} and {p}) | ({p} or {p}) | (not {p}) | ({n} > 1)
+        | (-0.63 < {s} < 0.87)""",
 }
 FORMS = {kind: [form.strip() for form in text.split("|")] for kind, text in FORMS.items()}
-WRITES = """u[{x}] = {s} | u[{i} % 3] = {s} | u += {v} | u[1:] *= {c} | u[u > 0.37] = {c} | out[{x}] += {s}
-    | view.copy_({v}[:2] + 0) | out[{i} % 3] = {s} | out.add_({v}) | view[0] = {s} | j += 1""".split(
-    "|"
-)
+WRITES = """u[{x}] = {s} | u[{i} % 3] = {s} | u += {v} | u[1:] *= {c} | u[u > 0.37] = {c}
+    | out[{x}] += {s} | view.copy_({v}[:2] + 0) | out[{i} % 3] = {s} | out.add_({v})
+    | view[0] = {s} | j += 1""".split("|")
 FAULTS = ["a = a + w[k]", "j = j + 6 // k", "if {p}: raise KeyError('asked to')", "assert {p}"]
 
 

@@ -101,7 +101,7 @@ def recursive(x):
 
 
 def unrolling(x):
-    for _ in [None] * 100_001:
+    for _ in [None] * 20_001:
         x = x.detach()
     return x
 
@@ -112,7 +112,7 @@ def unrolling(x):
         (stale_alias, "the same as another in only some lanes; clone"),
         (escaping, "used outside it"),
         (recursive, "48 deep.* write it as a loop"),
-        (unrolling, "100,000 torch calls"),
+        (unrolling, "20,000 torch calls"),
         (lambda x: x[x > 0], "depends on data"),
         (lambda x: x.tolist(), "Python needs the value"),
         (lambda x: x * random.random(), "Python's or NumPy's generator"),

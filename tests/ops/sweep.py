@@ -26,8 +26,8 @@ LANES = 3
 OUTCOMES = ["not run", "rule", "torch.vmap", "loop", "refused", "differs"]
 
 # Only the types of these results can be compared: they are random, or memory that was never set.
-_UNREPEATABLE = """empty rand dropout bernoulli multinomial normal uniform exponential cauchy geometric
-    rrelu fractional_max_pool lowrank resize_ resize_as_ attention_forward""".split()
+_UNREPEATABLE = """empty rand dropout bernoulli multinomial normal uniform exponential cauchy
+    geometric rrelu fractional_max_pool lowrank resize_ resize_as_ attention_forward""".split()
 
 
 def _is_repeatable(op, sample):
@@ -176,7 +176,7 @@ def _compare(got, want, ours, theirs):
 
 
 def check(name, most=4, compiled=False):
-    """The worst outcome of the op, the error that came with it, and how many calls were compared."""
+    """The op's worst outcome, the error that came with it, and how many calls were compared."""
     op, rng, worst, count = OPS[name], random.Random(name), ("not run", None), 0
     torch.manual_seed(0)
     supported = op.supported_dtypes("cpu")

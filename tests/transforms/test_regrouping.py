@@ -166,7 +166,7 @@ def test_random_branches_are_not_biased(wrap):
 def test_one_python_or_numpy_draw_serves_all_lanes():
     def fn(x):
         shift = random.random() + np.random.rand()
-        return x * 0 + shift if x > 0 else x * 0 + shift
+        return x * 0 + shift if x > 0 else shift - x * 0
 
     assert lw.vmap(fn)(torch.tensor([1.0, -1, 2, -2])).unique().numel() == 1
 

@@ -36,7 +36,7 @@ def dims_drawn_along(scope: Scope, name: str) -> tuple[Dim, ...]:
 
 
 def check_repeatable(scope: Scope, dims: tuple[Dim, ...], operands: list[Any]) -> None:
-    """``checkpoint`` draws again outside the vmap, where only the operands say which dims to fill."""
+    """``checkpoint`` draws again outside the vmap, where only operands say which dims to fill."""
     if not scope.frames or not is_checkpointing():
         return
     if any(frame.replay for frame in scope.frames) or not same_dims(dims, dims_of(operands)):

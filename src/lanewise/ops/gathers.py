@@ -179,8 +179,9 @@ def _sliced(input: Any, dim: int = 0, start: Any = None, end: Any = None, step: 
 @lowering("index_fill", "index_fill_")
 def _index_fill(func: Any, input: Any, dim: int, index: Any, value: Any) -> Any:
     """Under ``torch.vmap`` the gradient of the value counts a repeated index twice."""
-    if not isinstance(value, torch.Tensor) or not input.ndim:
+    if not isinstance(value, torch.Tensor):
         return NotImplemented
-    blank = torch.zeros(input.shape[dim], dtype=torch.bool, device=input.device)
-    mask = blank.index_fill(0, index, True)[(..., *[None] * (input.ndim - 1 - dim % input.ndim))]
+    axis = lane_axis(dim, max(input.ndim, 1))
+    shape = [size if n == axis else 1 for n, size in enumerate(input.shape)]
+    mask = torch.zeros(shape, dtype=torch.bool, device=input.device).index_fill(axis, index, True)
     return input.masked_fill_(mask, value) if op_of(func).writes else input.masked_fill(mask, value)

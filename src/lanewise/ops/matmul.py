@@ -31,15 +31,18 @@ def _dot(_: Any, input: Value, tensor: Value) -> Any:
         return matmul(None, input, tensor)
 
 
-@lowering("addmm", "addmv", "baddbmm")
+@lowering("addmm", "addmv", "baddbmm", "addbmm")
 def _with_addend(func: Any, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs: Any) -> Any:
     if kwargs or len(args) != 3 or beta == 0 or alpha == 0:
         return NotImplemented
     addend, left, right = args
     if not left.dtype.is_floating_point and not left.dtype.is_complex:
         alpha, beta = int(alpha), int(beta)  # torch gives them the type of the operands
-    product: Any = {"addmm": torch.mm, "addmv": torch.mv, "baddbmm": torch.bmm}[op_of(func).name]
+    name = op_of(func).name
+    product: Any = {"addmm": torch.mm, "addmv": torch.mv}.get(name, torch.bmm)
     result = product(left, right)
+    if name == "addbmm":
+        result = result.sum(0, dtype=result.dtype)
     addend = addend.expand(result.shape).to(result.dtype)
     return (result if alpha == 1 else result * alpha) + (addend if beta == 1 else addend * beta)
 

@@ -13,8 +13,8 @@ from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
 
 # The wrapper has one lane's shape, dtype and device, so torch answers these itself.
-_OF_WRAPPER = """size shape dim ndim ndimension numel nelement __len__ dtype device layout element_size
-    itemsize nbytes is_floating_point is_complex is_signed get_device result_type is_same_size
+_OF_WRAPPER = """size shape dim ndim ndimension numel nelement __len__ dtype device layout nbytes
+    itemsize element_size is_floating_point is_complex is_signed get_device result_type is_same_size
     is_cpu is_cuda is_meta is_mps is_xpu is_xla is_ipu is_mtia is_maia is_vulkan is_mkldnn
     is_sparse is_sparse_csr is_quantized is_nested names has_names __dir__ dense_dim sparse_dim
     _is_view""".split()

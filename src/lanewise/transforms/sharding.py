@@ -46,7 +46,7 @@ class _Summed(torch.autograd.Function):
     """The identity, whose gradient is summed over the ranks that hold parts of it."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: DTensor) -> DTensor:
+    def forward(ctx: Any, tensor: DTensor) -> torch.Tensor:
         ctx.placements = tensor.placements
         return tensor.view_as(tensor)
 

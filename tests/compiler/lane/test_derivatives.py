@@ -38,6 +38,8 @@ def test_derivatives_are_those_of_torch(name, dtype):
     operands = operands_of(name, dtype)
     if name in ("digamma", "trigamma"):  # at a pole, torch's value is the error of its series
         operands = [operands[0][(operands[0] > 0) | (operands[0].frac().abs() > 0)]]
+    if name == "logit":  # at -0, torch's sign depends on where in the tensor the element lies
+        operands = [operands[0] + 0.0]
     cotangent = torch.full_like(operands[0], -1.5)
     leaves = [x.clone().requires_grad_() for x in operands]
     numbers = map(torch.tensor, SETTINGS.get(name, ()))

@@ -78,7 +78,7 @@ class Launch(Step):
         inputs = [values[node] for node in lowered.inputs]
         if self._has_visitors:
             inputs = [tensor.to(self._device) for tensor in inputs]
-        scalars = lowered.scalars and [_scalar(*x, values, live) for x in lowered.scalars]
+        scalars = [_scalar(*x, values, live) for x in lowered.scalars] if lowered.scalars else []
         if self._is_differentiable:
             others = {node: values[node] for node in self.reads if node not in lowered.inputs}
             results = _Differentiable.apply((self, scalars, live, others), *inputs)

@@ -39,7 +39,7 @@ def optimize(
         merge_switches,
         prune,
     ):
-        region = step(region, applied=applied)  # type: ignore[operator]
+        region = step(region, applied=applied)
     if rules:
         try:
             verify(region)

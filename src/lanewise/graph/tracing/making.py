@@ -136,5 +136,5 @@ def _in_place(site: Site, like: Any, method: Any, *args: Any, generator: Any = N
         return (draw < (*args, 0.5)[0]).to(like.dtype)
     if name == "exponential_":
         return (-draw).log1p() / -(*args, 1.0)[0]
-    first, second = [*args, *[0.0, 1.0][len(args) :]]
+    first, second = (*args, 0.0)[0], args[1] if len(args) > 1 else 1.0
     return draw * (second if name == "normal_" else second - first) + first

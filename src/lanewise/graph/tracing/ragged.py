@@ -44,7 +44,10 @@ class Ragged(StandIn):
             "calls and return it; do this step inside the branches"
         )
 
-    as_tensor = __len__ = __iter__ = __bool__ = __setitem__ = _refuse
+    def as_tensor(self, device: torch.device | None = None) -> NoReturn:
+        self._refuse()
+
+    __len__ = __iter__ = __bool__ = __setitem__ = _refuse
 
     def __getattr__(self, name: str) -> Any:
         if name in ("ndim", "dim", "dtype", "device", "requires_grad"):
@@ -87,7 +90,7 @@ def _record(_: Op | None, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any
 
 
 def _outcomes(site: Site, ragged: Sequence[Ragged]) -> dict[Path, Outcome]:
-    outcomes = {}
+    outcomes: dict[Path, Outcome] = {}
     for paths in product(*(x.shapes for x in ragged)):
         path = frozenset().union(*paths)
         if len(dict(path)) < len(path):  # one switch cannot take two branches

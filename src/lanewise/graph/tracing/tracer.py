@@ -22,7 +22,7 @@ from lanewise.graph.tracing.store import Store
 from lanewise.graph.tracing.values import guessed, known
 
 # Calls, counting those of loop bodies that are traced more than once.
-MAX_CALLS = 100_000
+MAX_CALLS = 20_000
 
 
 class Tracer:
