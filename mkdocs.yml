@@ -1,0 +1,20 @@
+site_name: Lanewise
+site_description: Write PyTorch code for one example; batch it, differentiate it and compile it.
+theme:
+  name: readthedocs
+validation:
+  anchors: warn
+nav:
+  - Tour: index.md
+  - Dims: dims.md
+  - Control flow: control-flow.md
+  - Gradients: gradients.md
+  - Compiling: compiling.md
+  - Graphs and export: graphs.md
+  - Unification: unification.md
+  - The promise: promise.md
+  - Moving to Lanewise: migrating.md
+  - Examples: examples.md
+  - API: api.md
+  - Benchmarks: benchmarks.md
+  - Architecture: architecture.md

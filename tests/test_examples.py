@@ -1,0 +1,75 @@
+"""The scripts in examples/ do their jobs."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.oracle import assert_same
+
+pytestmark = pytest.mark.cpu
+
+
+def example(name):
+    return pytest.importorskip(f"examples.{name}", exc_type=ModuleNotFoundError)
+
+
+def test_airports(tmp_path, capsys):
+    pytest.importorskip("airportsdata")
+    picture = tmp_path / "map.png"
+    sizes = ["--airports", "40", "--neighbours", "60", "--sample", "20"]
+    example("airports").main([*sizes, "--picture", str(picture)])  # exits if a distance is off
+    assert "kernel and pyproj: within 0.0" in capsys.readouterr().out and picture.exists()
+
+
+def test_the_fit_finds_the_damping(tmp_path):
+    module = example("fit_oscillator")
+    fitted = module.main(["--picture", str(tmp_path / "fit.png")])
+    assert fitted == pytest.approx(module.TRUE_DAMPING, abs=0.03)
+
+
+def test_the_experts_learn(tmp_path):
+    options = ["--steps", "150", "--picture", str(tmp_path / "experts.png")]
+    assert example("experts").main(options) > 0.95
+
+
+def test_each_centre_is_the_mean_of_its_pixels(tmp_path):
+    options = ["--colours", "4", "--picture", str(tmp_path / "colours.jpg")]
+    pixels, centres = example("kmeans").main(options)
+    nearest = torch.cdist(pixels, centres).argmin(1)
+    means = torch.stack([pixels[nearest == n].mean(0) for n in range(4)])
+    assert_same(centres, means, atol=1e-3, rtol=0)
+
+
+def test_gradient_norms_equal_the_loop():
+    module, transformers = example("gradient_norms"), pytest.importorskip("transformers")
+    config = transformers.DistilBertConfig(
+        vocab_size=30, dim=16, hidden_dim=16, n_layers=1, n_heads=2
+    )
+    model = transformers.DistilBertForSequenceClassification(config).eval()
+    tokens, masks = torch.randint(30, (10, 6)), torch.arange(6) <= torch.randint(6, (10, 1))
+    want = []
+    for row, mask in zip(tokens, masks, strict=True):
+        scores = model(row[mask][None]).logits[0].log_softmax(0)
+        parts = torch.autograd.grad(-scores.max(), list(model.parameters()))
+        want.append(torch.cat([part.flatten() for part in parts]).norm())
+    assert_same(module.gradient_norms(model, tokens, masks.long(), 3)[0], torch.stack(want))
+
+
+def test_onnx_runtime_equals_the_loop(tmp_path):
+    pytest.importorskip("onnxscript")
+    assert example("onnx_runtime").main(["--path", str(tmp_path / "model.onnx")]) < 1e-5
+
+
+def test_every_rank_finds_the_eccentricity():
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    output = subprocess.check_output(
+        [*launcher, *on_loopback, example("sharded").__file__],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        text=True,
+        timeout=200,
+    )
+    assert output.count("e = 0.6000") == 2
