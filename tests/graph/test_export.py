@@ -40,6 +40,13 @@ def test_dims_are_erased(name):
     assert_same(exported(fn, *args).module()(*args), fn(*args), atol=1e-4, rtol=1e-4)
 
 
+def test_an_early_sum_keeps_a_nan():
+    module = exported(
+        lw.vmap(lambda x: (torch.tensor([2.0, -1]) * x).sum()), torch.ones(2)
+    ).module()
+    assert_same(module(torch.tensor([3, torch.inf])), torch.tensor([3, torch.nan]))
+
+
 def test_a_lane_that_raises_stops_the_exported_program():
     def fn(x):
         if x < 0:

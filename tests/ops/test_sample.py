@@ -7,9 +7,8 @@ import pytest
 
 pytestmark = pytest.mark.cpu
 
-MENDED = (
-    "addmv addbmm clamp ldexp select_scatter index_fill index_reduce.mean linspace.tensor_overload"
-)
+MENDED = """addmv addbmm clamp ldexp select_scatter index_fill index_reduce.mean roll
+    linspace.tensor_overload"""
 PARTS = 8
 
 
@@ -29,5 +28,5 @@ def test_ops_equal_the_loop(part, sweep):
 
 @pytest.mark.parametrize("name", MENDED.split())
 def test_mended_ops(name, sweep):
-    outcome, error, calls = sweep.check(name, 8)
+    outcome, error, calls = sweep.check(name, 12)
     assert calls and outcome not in ("differs", "refused"), error

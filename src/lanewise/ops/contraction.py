@@ -25,8 +25,8 @@ def contract(terms: Sequence[Term], output: Sequence[Hashable]) -> torch.Tensor:
         return result
     result = _contract(terms, output)
     sums_early = len(terms) > 2 or not set(terms[0][1]) ^ set(terms[1][1]) <= set(output)
-    if sums_early and not result.is_complex() and has_values(result):
-        if not result.detach().sum().isfinite():
+    if sums_early and result.is_floating_point():
+        if not (has_values(result) and result.detach().sum().isfinite()):
             # Added, so that the gradient goes through as it would without.
             return result + torch.zeros_like(result).masked_fill(_is_nan(terms, output), torch.nan)
     return result

@@ -111,6 +111,18 @@ def _with_listed_axes(func: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     return Batched(func(value.data, (*leading, *(data_axis(value, a) for a in axes))), value.dims)
 
 
+@rule("roll", fresh=True)
+def _roll(_: Any, input: Any, shifts: Any, dims: Any = ()) -> Any:
+    """``torch.vmap`` would roll 0-d lanes into each other."""
+    axes = [dims] if isinstance(dims, int) else dims or ()
+    if any_batched([shifts, axes]):
+        return NotImplemented
+    if axes:
+        return Batched(input.data.roll(shifts, [data_axis(input, a) for a in axes]), input.dims)
+    flat = input.data.reshape(*sizes_of(input.dims), input.shape.numel())
+    return Batched(flat.roll(shifts, -1).reshape(input.data.shape), input.dims)
+
+
 @rule("T", "t", "mT")
 def _reversed_axes(func: Any, value: Batched) -> Any:
     name, count = op_of(func).name, len(value.dims)
