@@ -1,31 +1,23 @@
 """Races Lanewise against its peers, and prints a table in Markdown."""
 
 import argparse
-import os
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 from pathlib import Path
+from statistics import geometric_mean
 
 import torch
 
-from benchmarks import measuring
+from benchmarks import growth, measuring
 from benchmarks.cases import CASES, ON_CUDA, OURS
-
-_CACHES = ("LANEWISE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "DRJIT_CACHE_DIR")
-
-
-def in_fresh_process(function, *args):
-    with tempfile.TemporaryDirectory() as folder:
-        # Dr.Jit keeps its kernels under HOME.
-        os.environ.update(dict.fromkeys((*_CACHES, "HOME"), folder))
-        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-            return pool.submit(function, *args).result()
+from benchmarks.measuring import in_fresh_process
 
 
 def duration(seconds):
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{seconds * scale:.3g} {unit}"
+
+
+def verdict(ratio, target):
+    return f"{target}{'' if ratio <= target else ', missed'}"
 
 
 def draw(ratios, path):
@@ -55,7 +47,7 @@ def main():
     names = [name for name in names if any(word in name for word in options.words or [""])]
     print(f"torch {torch.__version__}, {options.device}, {torch.get_num_threads()} threads\n")
     print("| Case | Contender | Time | Ratio | Target | First call | Peak MB |\n|" + "---|" * 7)
-    ratios = {}
+    ratios, small = {}, []
     for name in names:
         times, targets = in_fresh_process(measuring.race, name, options.device)
         for contender, seconds in times.items():
@@ -63,15 +55,23 @@ def main():
             cells = [name, contender, duration(seconds), "", "", "", ""]
             if contender != OURS:
                 cells[0], cells[3] = "", f"{ratio:.2g}" if ratio < 0.1 else f"{ratio:.2f}"
+            if contender == "functorch.dim":
+                small.append(ratio)
             if target:
                 ratios[f"{name}, {contender}"] = ratio
-                cells[4] = f"{target}{'' if ratio <= target else ', missed'}"
+                cells[4] = verdict(ratio, target)
             if not options.warm and not name.startswith("small"):
                 first, peak = in_fresh_process(
                     measuring.first_call, name, contender, options.device
                 )
                 cells[5:] = duration(first), f"{peak / 1e6:.0f}"
             print("| " + " | ".join(cells) + " |", flush=True)
+    if small:
+        ratio = ratios["small ops, functorch.dim"] = geometric_mean(small)
+        cells = f"{ratio:.2f} | {verdict(ratio, 0.25)}"
+        print(f"| small ops, geometric mean | functorch.dim | | {cells} | | |")
+    if options.device.type == "cpu" and "growth" in (options.words or ["growth"]):
+        growth.report()
     if options.chart:
         draw(ratios, options.chart)
 

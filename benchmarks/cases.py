@@ -58,7 +58,7 @@ def _divergent(name, size, targets, outliers):
         on_gpu = device.type == "cuda"
         fn, args, in_dims = getattr(workloads, name)(size[on_gpu])
         args = [arg.to(device) for arg in args]
-        peers = ["CUDA C", "JAX", "torch.compile"] if on_gpu else ["Dr.Jit", "Numba", "JAX"]
+        peers = [*(["CUDA C"] if on_gpu else ["Dr.Jit", "Numba"]), "JAX", "torch.compile"]
         contenders = {
             OURS: _compiled(fn, args, in_dims),
             **{p: _peer(p, name, args) for p in peers},
@@ -158,7 +158,7 @@ def _small_op(op):
             OURS: with_dims_of("lanewise"),
             "functorch.dim": with_dims_of("functorch.dim"),
         }
-        return Case(contenders, {"functorch.dim": 0.25}, calls=500)
+        return Case(contenders, calls=500)
 
     return case
 

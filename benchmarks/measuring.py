@@ -1,8 +1,13 @@
 """Measures one case, in a process of its own."""
 
-import resource
+import os
+import re
 import sys
+import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -12,9 +17,18 @@ from benchmarks.cases import CASES, OURS
 _LEAST_TURNS, _MOST_TURNS, _SECONDS = 3, 25, 6
 # Long enough for the last contender's threads to stop spinning.
 _PAUSE = 0.03
+_CACHES = ("LANEWISE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "DRJIT_CACHE_DIR")
 
 
-def _timed(run, device, calls=1):
+def in_fresh_process(function, *args):
+    with tempfile.TemporaryDirectory() as folder:
+        # Dr.Jit keeps its kernels under HOME.
+        os.environ.update(dict.fromkeys((*_CACHES, "HOME"), folder))
+        with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+            return pool.submit(function, *args).result()
+
+
+def timed(run, device, calls=1):
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     wait()
     start = time.perf_counter()
@@ -59,20 +73,25 @@ def race(name, device):
             spent = sum(times[contender]) * case.calls
             if turn < _LEAST_TURNS or spent < _SECONDS:
                 time.sleep(_PAUSE)
-                times[contender].append(_timed(run, device, case.calls)[1])
+                times[contender].append(timed(run, device, case.calls)[1])
     return {contender: min(seconds) for contender, seconds in times.items()}, case.targets
 
 
 def _peak_bytes(device):
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def time_and_memory(run, device):
+    """The seconds of one call, and the most bytes that it adds to the process. Needs Linux."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = _peak_bytes(device)
+    return timed(run, device)[1], _peak_bytes(device) - before
 
 
 def first_call(name, contender, device):
-    """Its seconds, and by how much it raises the peak memory of a fresh process."""
-    run = CASES[name](device).contenders[contender]()
-    before = _peak_bytes(device)
-    return _timed(run, device)[1], _peak_bytes(device) - before
+    return time_and_memory(CASES[name](device).contenders[contender](), device)

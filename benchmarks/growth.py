@@ -1,0 +1,62 @@
+"""How time, memory and compilation grow with the lanes and with their steps."""
+
+import torch
+
+import lanewise as lw
+from benchmarks import workloads
+from benchmarks.measuring import in_fresh_process, time_and_memory, timed
+
+_CPU = torch.device("cpu")
+# A workload's argument for some lanes, and for ten times as many.
+_SIZES = {
+    "mandelbrot": (648, 2049),
+    "kepler": (500_000, 5_000_000),
+    "van_der_pol": (50_000, 500_000),
+}
+
+
+def _best(run):
+    return min(timed(run, _CPU)[1] for _ in range(15))
+
+
+def _cost(name, size):
+    fn, args, in_dims = getattr(workloads, name)(size)
+    compiled = lw.compile(lw.vmap(fn, in_dims), fullgraph=True)
+    compiled(*(arg[:1000] for arg in args))
+    memory = time_and_memory(lambda: compiled(*args), _CPU)[1]
+    return _best(lambda: compiled(*args)), memory
+
+
+def _iterated(x, steps):
+    for _ in range(steps):
+        x = x.cos()
+    return x
+
+
+def _uneven_over_even():
+    """The steps have the same sum, but the slowest lane takes 99 times as many."""
+    compiled, x = lw.compile(lw.vmap(_iterated), fullgraph=True), torch.rand(500_000)
+    even, uneven = torch.full(x.shape, 100), torch.ones(x.shape, dtype=torch.int64)
+    uneven[torch.randperm(len(x))[: len(x) // 100]] = 9901
+    return _best(lambda: compiled(x, uneven)) / _best(lambda: compiled(x, even))
+
+
+def _compile_time(lanes, steps):
+    compiled, x = lw.compile(lw.vmap(lambda x: _iterated(x, steps))), torch.rand(lanes)
+    return timed(lambda: compiled(x), _CPU)[1] - timed(lambda: compiled(x), _CPU)[1]
+
+
+def report():
+    print("\n| Change | Measure | Ratio |\n|---|---|---|")
+    for name, sizes in _SIZES.items():
+        few, many = (in_fresh_process(_cost, name, size) for size in sizes)
+        for measure, before, after in zip(("time", "memory"), few, many, strict=True):
+            print(f"| 10 × the lanes of {name} | {measure} | {after / before:.1f} |", flush=True)
+    ratio = in_fresh_process(_uneven_over_even)
+    print(f"| the same sum of steps, with the slowest lane 99 × as slow | time | {ratio:.1f} |")
+    base, longer, wider = (
+        min(in_fresh_process(_compile_time, *sizes) for _ in range(3))
+        for sizes in ((100, 100), (100, 100_000), (100_000, 100))
+    )
+    print(f"| 1,000 × the steps | compile time | {longer / base:.1f} |")
+    print(f"| 1,000 × the lanes | compile time | {wider / base:.1f} |")
