@@ -8,7 +8,7 @@ import pytest
 pytestmark = pytest.mark.cpu
 
 MENDED = """addmv addbmm clamp ldexp select_scatter index_fill index_reduce.mean roll
-    linspace.tensor_overload"""
+    linspace.tensor_overload linalg.pinv"""
 PARTS = 8
 
 

@@ -10,6 +10,7 @@ import torch
 from lanewise.core.torch_private import pytree_nodes
 
 MAX_DEPTH = 100
+_LEAVES = frozenset({bool, int, float, str, type(None), torch.Size})
 
 
 class Branching(NamedTuple):
@@ -27,10 +28,13 @@ class Branching(NamedTuple):
 def take_apart(node: Any) -> Branching | None:
     """The parts of a container, or None for a leaf."""
     kind = type(node)
+    if kind in _LEAVES or isinstance(node, torch.Tensor):
+        return None
     if kind is tuple or kind is list:
         return Branching(range(len(node)), node, kind)
-    if isinstance(node, torch.Tensor) or kind is torch.Size:
-        return None
+    if kind is dict:
+        keys = list(node)
+        return Branching(keys, list(node.values()), lambda new: dict(zip(keys, new, strict=True)))
     if isinstance(node, tuple) and hasattr(kind, "_make"):
         return Branching(kind._fields, node, kind._make, named=True)
     if isinstance(node, dict) and not dataclasses.is_dataclass(node):

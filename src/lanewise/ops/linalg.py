@@ -6,10 +6,11 @@ import torch
 
 from lanewise.core.batched import Batched, as_batched, dims_of
 from lanewise.core.registry import lowering, op_of, rule
+from lanewise.core.trees import map_arguments
 from lanewise.ops.layout import Value, any_batched, labelled, lane_axis
 
 _OF_ONE_MATRIX = """cholesky cholesky_ex inv inv_ex det slogdet eig eigvals eigh eigvalsh svd
-    svdvals qr matrix_exp matrix_power pinv matrix_rank lu lu_factor lu_factor_ex ldl_factor
+    svdvals qr matrix_exp matrix_power lu lu_factor lu_factor_ex ldl_factor
     ldl_factor_ex"""
 _OLDER_SPELLINGS = "cholesky cholesky_inverse inverse det logdet slogdet pinverse matrix_exp"
 
@@ -23,6 +24,18 @@ def _of_one_matrix(func: Any, *args: Any, **kwargs: Any) -> Any:
         return Batched(result, args[0].dims)
     # Some modes leave a factor out, as a tensor with one empty axis.
     return type(result)([x if x.shape == (0,) else Batched(x, args[0].dims) for x in result])
+
+
+@rule("linalg_pinv", "linalg_matrix_rank", fresh=True)
+def _with_tolerances(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch takes a tolerance for each matrix of a batch."""
+    if not args or args[0].ndim < 2:
+        return NotImplemented
+    dims, rank = dims_of((*args, *kwargs.values())), args[0].ndim - 2
+    rest, options = map_arguments(
+        lambda x: x.aligned(dims, rank) if isinstance(x, Batched) else x, (args[1:], kwargs)
+    )
+    return Batched(func(as_batched(args[0]).expanded(dims), *rest, **options), dims)
 
 
 @rule("linalg_solve", "linalg_solve_triangular", "cholesky_solve", fresh=True)

@@ -47,6 +47,7 @@ class Launch(Step):
         self._cut, self._group = cut, group
         self._device, self._is_split = group.device, bool(group.parts)
         self._is_differentiable = any(self.has_gradient)
+        self._last_sizes: tuple[Live, Any] | None = None
         self._backwards: dict[tuple, tuple[Program, Kernel, dict[int, tuple[int, ...]]]] = {}
 
     @cached_property
@@ -58,10 +59,6 @@ class Launch(Step):
         return _compile(self._lowered.program, self._device)
 
     @cached_property
-    def _fixed_sizes(self) -> tuple[list[int], list[tuple[list[int], torch.dtype]]]:
-        return self._sizes({})
-
-    @cached_property
     def _has_visitors(self) -> bool:
         """Whether an input lies on another device, as 0-d CPU tensors may."""
         return any(n.type and n.type.device != self._device for n in self._lowered.inputs)
@@ -70,8 +67,12 @@ class Launch(Step):
         return self._kernel.source()
 
     def _sizes(self, live: Live) -> tuple[list[int], list[tuple[list[int], torch.dtype]]]:
-        outputs = [(_sizes(shape, live), dtype) for _, shape, dtype in self._lowered.outputs]
-        return _sizes(self._lowered.grid, live), outputs
+        """The grid and the outputs. Most turns of a loop have the lanes of the turn before."""
+        last = self._last_sizes
+        if last is None or (last[0] is not live and (live or last[0])):
+            outputs = [(_sizes(shape, live), dtype) for _, shape, dtype in self._lowered.outputs]
+            last = self._last_sizes = live, (_sizes(self._lowered.grid, live), outputs)
+        return last[1]
 
     def __call__(self, values: Values, live: Live) -> None:
         lowered = self._lowered
@@ -90,7 +91,7 @@ class Launch(Step):
     def forward(
         self, inputs: Sequence[torch.Tensor], scalars: list, live: Live
     ) -> list[torch.Tensor]:
-        grid, shapes = self._sizes(live) if live else self._fixed_sizes
+        grid, shapes = self._sizes(live)
         device = self._device
         outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shapes]
         if not self._kernel(grid, [*outputs, *inputs], scalars):
@@ -110,7 +111,7 @@ class Launch(Step):
         cotangents: dict[Node, torch.Tensor],
         wanted: Sequence[int],
     ) -> list[torch.Tensor]:
-        grid, shapes = self._sizes(live) if live else self._fixed_sizes
+        grid, shapes = self._sizes(live)
         nodes = [node for node, _, _ in self._lowered.outputs]
         seeded = tuple(number for number, node in enumerate(nodes) if node in cotangents)
         program, kernel, filled = self._backward_kernel(seeded, tuple(wanted))
