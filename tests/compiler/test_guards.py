@@ -1,7 +1,9 @@
 """A compiled function never gives a stale answer, and says when it takes a slow path."""
 
+import os
 import pickle
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -183,7 +185,7 @@ def handling(x):
     [
         (ragged, "depends on data"),
         (sorting, "cannot compute cummax"),
-        (handling, "function handles"),
+        (handling, "exception handler"),
     ],
 )
 def test_a_slow_path_warns_or_with_fullgraph_raises(fn, words):
@@ -247,3 +249,52 @@ def test_explain():
     assert "fell back: kernels cannot compute cummax" in second
     assert "define" in report.code[0] and "cummax" in report.graph
     assert "depends on data" in str(lw.explain(lw.vmap(ragged))(torch.randn(5, 3)))
+
+
+def test_state_that_is_reached_in_other_ways(monkeypatch, tmp_path):
+    optimiser = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1.0)
+    schedule, layer = torch.optim.lr_scheduler.ExponentialLR(optimiser, 2), torch.nn.Identity()
+    settings, name = types.ModuleType("settings"), "scale"
+    settings.scale = 1.0
+    (tmp_path / "lazy_settings.py").write_text("scale = 1.0")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("SCALE", "1")
+
+    def importing(x):
+        import lazy_settings
+
+        return x * lazy_settings.scale
+
+    functions = [
+        lw.compile(fn, fullgraph=True)
+        for fn in (
+            lambda x: x * optimiser.param_groups[0]["lr"],
+            lambda x: x * schedule.get_last_lr()[0],
+            lambda x: x * getattr(settings, name),
+            lambda x: x * float(os.environ["SCALE"]),
+            importing,
+            layer,
+        )
+    ]
+    assert [fn(torch.ones(())).item() for fn in functions] == [1] * 6
+    optimiser.step()
+    schedule.step()
+    settings.scale = sys.modules["lazy_settings"].scale = 2.0
+    monkeypatch.setenv("SCALE", "2")
+    with torch.nn.modules.module.register_module_forward_hook(lambda _, __, y: y * 2):
+        assert [fn(torch.ones(())).item() for fn in functions] == [2] * 6
+
+
+def test_a_compiled_module_keeps_its_methods():
+    layer = torch.nn.Linear(2, 2)
+    assert next(lw.compile(layer).parameters()) is layer.weight
+
+
+def test_distributions_validate_inside_a_kernel():
+    def density(scale):
+        return torch.distributions.Normal(0.0, scale).log_prob(scale * 2)
+
+    compiled, scales = lw.compile(lw.vmap(density), fullgraph=True), torch.tensor([1.0, 2])
+    assert_same(compiled(scales), density(scales))
+    with pytest.raises(ValueError, match="scale"):
+        compiled(scales - 1.5)

@@ -59,6 +59,12 @@ def test_a_lane_that_raises_stops_the_exported_program():
         module(torch.tensor([1.0, -1, 1]))
 
 
+def test_a_derivative_through_control_flow_is_refused():
+    graph = lw.trace(lw.vmap(lw.grad(lambda x: x.sqrt() if x > 0 else x)))(torch.ones(2))
+    with pytest.raises(RuntimeError, match=r"derivative at .*test_export.py"):
+        graph.to_fx()
+
+
 def test_dims_must_not_cross_the_boundary():
     i = lw.dims(1)
     with pytest.raises(ValueError, match="has dim i"):

@@ -212,10 +212,18 @@ def test_a_custom_backward_is_honoured(function):
         assert_equals_loop(lw.compile(lw.vmap(fn, (0, None))), fn, args, (0, None))
 
 
-def test_batch_norm_updates_its_statistics_as_the_loop_does():
-    ours, theirs, x = nn.BatchNorm1d(3), nn.BatchNorm1d(3), torch.randn(5, 4, 3)
-    assert_same(lw.vmap(ours)(x), loop(theirs)(x))
-    assert_same([ours.running_mean, ours.running_var], [theirs.running_mean, theirs.running_var])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_batch_norm_updates_its_statistics_as_the_loop_does(momentum):
+    ours, theirs = (nn.BatchNorm1d(3, momentum=momentum) for _ in range(2))
+    for x in torch.randn(2, 5, 4, 3):
+        assert_same(lw.vmap(ours)(x), loop(theirs)(x))
+        assert_same(dict(ours.state_dict()), dict(theirs.state_dict()))
+
+
+def test_batch_norm_counts_each_lane_once_when_they_regroup():
+    layer, x = nn.BatchNorm1d(1, momentum=None), torch.randn(9, 4, 1)
+    lw.vmap(lambda x: y if (y := layer(x))[0] > 0 else -y)(x)
+    assert_same([layer.running_mean[0], layer.num_batches_tracked], [x.mean(), torch.tensor(9)])
 
 
 def test_distributions():

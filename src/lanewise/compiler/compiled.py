@@ -91,6 +91,12 @@ class Compiled:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
+    def __getattr__(self, name: str) -> Any:
+        """A compiled module still has ``parameters`` and ``state_dict``."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._fn, name)
+
     def __reduce__(self) -> Any:
         # A decorated function has taken the place of its original, so it goes by name.
         name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
@@ -221,7 +227,10 @@ class Compiled:
         if family.varying:
             family.fix_numbers()
             return result
-        reason = str(failure) or "a lane raises an exception that the function handles; test first"
+        reason = str(failure) or (
+            "a lane needs what a kernel cannot do, such as a slice of its own length, a Python "
+            "number of another type or an exception handler; use a mask or a test instead"
+        )
         if self._fullgraph:
             raise RuntimeError(f"cannot compile {user_line()}: {reason}") from failure
         warn_fallback(f"lw.compile ran this call eagerly: {reason}")

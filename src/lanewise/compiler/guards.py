@@ -24,7 +24,7 @@ class Guard:
         reached.update((id(x), x) for x in captured)
         self._forms = [(x, form_of(x, lanes)) for x in reached.values()]
         # A trace that changed what it read stands for that one call.
-        self.is_reusable = snapshot.is_unchanged()
+        self.is_reusable = snapshot.is_unchanged() and not snapshot.misses_a_module()
 
     def captured_now(self, lanes: tuple[Dim, ...]) -> list[torch.Tensor] | None:
         """The tensors that the function would capture now; None if it must be traced again."""

@@ -172,7 +172,12 @@ def _power(base: Any, exponent: Any, kind: type) -> Any:
     result = x ** (y if isinstance(exponent, Number) else float(exponent))
     require((x != 0) | ~(y < 0), ZeroDivisionError("0.0 cannot be raised to a negative power"))
     given = x.isfinite() & y.isfinite()
-    require(result.isfinite() | ~given, OverflowError("a power is too large, or is complex"))
+    require(~result.isinf() | ~given, OverflowError("a power is too large for a float"))
+    if not current_scope().interpreter.recording:
+        is_complex = given & result.isnan()
+        if current_scope().interpreter.uniform(is_complex) is not False:
+            return x.item() ** y.item()
+    require(~result.isnan() | ~given, ValueError("a power is complex"))
     return Number(result)
 
 

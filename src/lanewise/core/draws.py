@@ -20,6 +20,7 @@ from lanewise.core.torch_private import is_checkpointing
 
 
 def refused_draw(name: str) -> RuntimeError:
+    name = "dropout or a draw in place" if name.startswith("lanewise.") else name
     return RuntimeError(
         f"{name} draws random numbers inside a vmap with randomness='error'; pass "
         "randomness='different' for a draw in each lane, or 'same' for one that all share"

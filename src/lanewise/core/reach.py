@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import copy
+import dis
 import functools
 import io
 import os
@@ -11,7 +12,7 @@ import site
 import sys
 import sysconfig
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence, Set
 from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ import numpy as np
 import torch
 
 from lanewise.core.dim import Dim
+from lanewise.core.torch_private import global_module_hooks
 
 MAX_VALUES = 200_000
 
@@ -31,6 +33,9 @@ _INSTALLED = tuple(
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.USER_SITE)
     if folder
 )
+# Where the foundations' objects hold the user's settings.
+_DATA = ("argparse", "collections", "configparser", "torch.distributions", "torch.optim")
+_LOOKUPS = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device})
 
 
@@ -62,6 +67,13 @@ def is_users(module_name: str | None, packages: Collection[str] = ()) -> bool:
 def _names_in(code: CodeType) -> tuple[str, ...]:
     inner = (_names_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return tuple(dict.fromkeys(code.co_names + sum(inner, ())))
+
+
+@functools.lru_cache(maxsize=4096)
+def _imports_in(code: CodeType) -> tuple[str, ...]:
+    own = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
+    inner = (_imports_in(const) for const in code.co_consts if isinstance(const, CodeType))
+    return sum(inner, tuple(own))
 
 
 def content_of(cell: CellType) -> Any:
@@ -219,6 +231,7 @@ class Snapshot:
         self._cells = set(map(id, skipped))
         self._watched_names: dict[int, set[str]] = {}
         self._names: dict[str, None] = {}
+        self._absent: list[str] = []  # modules that the code imports, and that nothing has yet
         self._modules: list[ModuleType] = []
         self._packages = {package_of(getattr(root, "__module__", None)) for root in self._pending}
         self._room = MAX_VALUES
@@ -231,7 +244,9 @@ class Snapshot:
                     self.seen[id(item)] = item
                     self._visit(item)
             for module in self._modules:
-                self._watch_globals(vars(module), self._names)
+                self._watch_globals(
+                    vars(module), self._names_used_in(vars(module), self._names, _LOOKUPS)
+                )
         self.is_complete = self._room > 0
 
     def is_unchanged(self) -> bool:
@@ -239,6 +254,10 @@ class Snapshot:
             if not holder.is_unchanged():
                 return False
         return not any(self._empty)
+
+    def misses_a_module(self) -> bool:
+        """Whether the code has since imported a module, whose globals are not watched."""
+        return any(name in sys.modules for name in self._absent)
 
     def slots(self, most_in_holder: int = MAX_VALUES) -> Iterator[Slot]:
         for holder in self.holders:
@@ -319,8 +338,27 @@ class Snapshot:
             self._hold(_Attributes(function, ["__defaults__", "__kwdefaults__"]))
         names = _names_in(function.__code__)
         self._names.update(dict.fromkeys(names))
-        self._watch_globals(function.__globals__, names)
+        namespace = function.__globals__
+        self._watch_globals(namespace, self._names_used_in(namespace, names, {"globals"}))
         self._follow([function.__dict__])
+        if "environ" in names or "getenv" in names:
+            self._follow([vars(os.environ)])
+        for name in _imports_in(function.__code__):
+            package = namespace.get("__package__")
+            for meant in (name, package_of(name), package, f"{package}.{name}"):
+                if meant in sys.modules:
+                    self._follow([sys.modules[meant]])
+                elif meant:
+                    self._absent.append(meant)
+
+    @staticmethod
+    def _names_used_in(
+        namespace: dict[str, Any], names: Collection[str], lookups: Set[str]
+    ) -> list[str]:
+        """Code that looks names up by string may read any."""
+        if lookups.isdisjoint(names):
+            return list(names)
+        return [*names, *(name for name in namespace if not name.startswith("_"))]
 
     def _watch_globals(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         watched = self._watched_names.setdefault(id(namespace), set())
@@ -346,15 +384,13 @@ class Snapshot:
 
     def _visit_attributes(self, item: Any) -> None:
         kind = type(item)
-        is_data = isinstance(item, torch.nn.Module | SimpleNamespace) or kind.__module__ in (
-            "argparse",
-            "collections",
-        )
-        if is_foundation(kind.__module__) and not is_data:
-            if not kind.__module__.startswith("torch.distributions"):
-                wrapped = getattr(item, "__dict__", {}).get("__wrapped__")
-                self._follow([wrapped] if package_of(kind.__module__) == "lanewise" else [])
-                return
+        is_data = isinstance(item, torch.nn.Module | SimpleNamespace)
+        if isinstance(item, torch.nn.Module):
+            self._follow(global_module_hooks)
+        if is_foundation(kind.__module__) and not (is_data or kind.__module__.startswith(_DATA)):
+            wrapped = getattr(item, "__dict__", {}).get("__wrapped__")
+            self._follow([wrapped] if package_of(kind.__module__) == "lanewise" else [])
+            return
         self._follow([kind, getattr(item, "__dict__", None)])
         declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
         names = [n for group in declared for n in ([group] if type(group) is str else group)]

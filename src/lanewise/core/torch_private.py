@@ -1,5 +1,6 @@
 """Every private name of torch that Lanewise relies on, so that a new release is checked here."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,10 @@ forward_grad_enabled = torch._C._is_fwd_grad_enabled
 transforms_are_running = torch._C._are_functorch_transforms_active
 jit_is_tracing = torch._C._is_tracing
 pytree_nodes: dict[Any, Any] = _pytree.SUPPORTED_NODES
+global_module_hooks = (
+    torch.nn.modules.module._global_forward_hooks,
+    torch.nn.modules.module._global_forward_pre_hooks,
+)
 
 
 def write_count(tensor: torch.Tensor) -> int:
@@ -33,6 +38,14 @@ def in_backward() -> bool:
 def is_checkpointing() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
+def calling_batch_norm() -> Any:
+    """The BatchNorm module whose ``forward`` is running, or None."""
+    code, frame = torch.nn.modules.batchnorm._BatchNorm.forward.__code__, sys._getframe()
+    while frame.f_back and frame.f_code is not code:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame.f_code is code else None
 
 
 def functorch_level() -> int:

@@ -21,6 +21,7 @@ from lanewise.graph.build import dims_of, type_of
 from lanewise.graph.evaluate import run_node
 from lanewise.graph.flatten import Flattener, body_then_test
 from lanewise.graph.ir import Node, Region
+from lanewise.graph.pullback import Pullback
 from lanewise.graph.rewrite import optimize
 from lanewise.graph.tracing import Recording
 from lanewise.graph.walking import test_of
@@ -36,6 +37,14 @@ def to_fx(recording: Recording) -> torch.fx.GraphModule:
             f"an input or result has dim {dims[0]}, which a plain module cannot have; bind and "
             "order dims inside the traced function, and trace it outside any vmap"
         )
+
+    for node in region.walk():
+        if isinstance(call := node.params.get("call"), Pullback):
+            if any(inner.regions for inner in call.region.walk()):
+                raise RuntimeError(
+                    f"cannot export the derivative at {node.source}, because it goes through a "
+                    "branch or loop; export the function itself, or write the derivative out"
+                )
 
     def forward(*given: torch.Tensor) -> Any:
         inputs = [*given, *recording.captured]

@@ -1,5 +1,6 @@
 """Normalisation layers."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from lanewise.core.reading import value_of
 from lanewise.core.registry import lowering, rule
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor
-from lanewise.core.torch_private import no_torch_function
+from lanewise.core.torch_private import calling_batch_norm, no_torch_function
 from lanewise.core.writing import write
 from lanewise.ops.layers import on_items
 from lanewise.ops.layout import any_batched, folded
@@ -88,15 +89,23 @@ def _norm_by_channel(func: Any, input: torch.Tensor, *args: Any) -> Any:
     spread, centre = torch.var_mean(wide, axes, correction=0, keepdim=True)
     if mean is not None and input.numel():
         count = input.numel() // centre.numel()
+        module = calling_batch_norm()
+        # With no momentum a module averages all its batches, and passes 1 over their number.
+        is_cumulative = module is not None and module.momentum is None and momentum > 0
         for running, batch in ((mean, centre), (variance, spread * (count / max(count - 1, 1)))):
-            _track(running, batch.detach().reshape(-1, input.shape[1]).mean(0), momentum)
+            statistic = batch.detach().reshape(-1, input.shape[1]).mean(0)
+            lanes = _track(running, statistic, momentum, is_cumulative)
+        if module is not None and module.num_batches_tracked is not None and lanes > 1:
+            _change_once(module.num_batches_tracked, lambda data: data.add_(lanes - 1))
     return _scaled(
         ((wide - centre) * (spread + eps).rsqrt()).to(input.dtype), weight, bias, trailing
     )
 
 
-def _track(running: torch.Tensor, statistic: torch.Tensor, momentum: float) -> None:
-    """Running statistics that lanes share take in one lane after another, as in the loop."""
+def _track(
+    running: torch.Tensor, statistic: torch.Tensor, momentum: float, is_cumulative: bool
+) -> int:
+    """Running statistics that lanes share take in one lane after another. Gives how many."""
     scope = current_scope()
     if scope.interpreter.recording:
         raise Untraceable("a graph cannot update running statistics; call eval() on the module")
@@ -107,13 +116,23 @@ def _track(running: torch.Tensor, statistic: torch.Tensor, momentum: float) -> N
     if not apart:
         with torch.no_grad():
             running.lerp_(statistic.to(running.dtype), momentum)
-        return
+        return 1
     with no_torch_function(), torch.no_grad():
         rows = folded(Batched(value.expanded((*apart, *target.dims)), (*apart,)), (*apart,))
-        decay = (1 - momentum) ** torch.arange(len(rows) - 1, -1, -1, device=rows.device).double()
-        taken_in = (rows.movedim(0, -1).double() @ (momentum * decay)).to(running.dtype)
+        count = len(rows)
+        ages = torch.arange(count - 1, -1, -1, device=rows.device).double()
+        if is_cumulative:
+            shares = torch.full_like(ages, 1 / max(1 / momentum - 1 + count, 1))
+        else:
+            shares = momentum * (1 - momentum) ** ages
+        taken_in = (rows.movedim(0, -1).double() @ shares).to(running.dtype)
+        kept = 1 - shares.sum()
+    _change_once(running, lambda data: data.mul_(kept).add_(taken_in))
+    return count
 
-        def change(current: Batched) -> None:
-            current.data.data.mul_((1 - momentum) ** len(rows)).add_(taken_in)
 
-        write(Cell(target, None), (), (), replace(scope, lanes=None), change)
+def _change_once(shared: torch.Tensor, change: Callable[[torch.Tensor], Any]) -> None:
+    """For all lanes together, in a way that regrouping can undo."""
+    cell, scope = Cell(value_of(shared), None), replace(current_scope(), lanes=None)
+    with no_torch_function(), torch.no_grad():
+        write(cell, (), (), scope, lambda current: change(current.data.data))

@@ -8,7 +8,7 @@ from lanewise.core.agreement import agreed_value, go_lane_by_lane
 from lanewise.core.batched import Batched, as_batched
 from lanewise.core.errors import Untraceable
 from lanewise.core.lanes import roots_of
-from lanewise.core.primitives import agreed, common
+from lanewise.core.primitives import agreed, common, require
 from lanewise.core.reading import value_of
 from lanewise.core.registry import lowering, rule
 from lanewise.core.scope import current_scope
@@ -37,6 +37,15 @@ def _integer(func: Any, tensor: torch.Tensor) -> Any:
 @lowering("__bool__", "is_nonzero")
 def _truth(func: Any, input: torch.Tensor) -> Any:
     return _value(func, input if input.dtype == torch.bool else input != 0)
+
+
+@lowering("_is_all_true")
+def _validation(_: Any, valid: torch.Tensor) -> Any:
+    """``torch.distributions`` raises unless this holds, so a graph need not branch on it."""
+    if not current_scope().interpreter.recording:
+        return NotImplemented
+    require(valid.all(), ValueError("a distribution got a value outside its constraints"))
+    return True
 
 
 @lowering("equal")

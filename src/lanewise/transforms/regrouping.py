@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from lanewise.control.structured.aliases import watching
 from lanewise.core.dispatch import entering
 from lanewise.core.draws import Draw, refused_draw
 from lanewise.core.errors import Source, Untraceable, warn_fallback
@@ -151,7 +152,7 @@ class Regrouping:
     def _run_in(self, frame: Frame, bound: list[Any]) -> Any:
         args = self._inputs.with_mapped(bound)
         try:
-            with entering(frames=(*current_scope().frames, frame)):
+            with entering(frames=(*current_scope().frames, frame)), watching():
                 return self._call(args)
         finally:
             frame.running = False

@@ -83,8 +83,7 @@ def fork(test: Number, sides: list[tuple[_Block, Cells]], cells: Cells, code: li
                 state.let_go()
                 return (block(),)
             try:
-                value = block()
-                return [*state.get(needed), value]
+                return state.get_with(needed, block())
             finally:
                 state.reset()
 
@@ -92,9 +91,7 @@ def fork(test: Number, sides: list[tuple[_Block, Cells]], cells: Cells, code: li
 
     with state.joining():
         merged = outer.interpreter.switch(test.tensor, [side(*pair) for pair in sides])
-    if isinstance(merged, list):
-        state.set(merged[:-1])
-    return merged[-1]
+    return state.set_with(merged) if isinstance(merged, list) else merged[0]
 
 
 def both(left: Any, right: _Block) -> Any:

@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import nullcontext
 from types import FunctionType
 from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
 from lanewise.control.choices import Choice
 from lanewise.control.numbers import Number
+from lanewise.control.structured.aliases import watches, watching
 from lanewise.control.structured.source import converted, prepared
 from lanewise.control.structured.statements import Unsupported
 from lanewise.core.dim import Dim
@@ -54,7 +56,7 @@ def run_rewritten(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -
     if mapped == scope.mapped if scope.catching else not has_dims:
         return fn(*args, **kwargs)
     # As under vmap, what the function creates can then come to differ by lane.
-    with entering(mapped=mapped):
+    with entering(mapped=mapped), watching() if watches.get() is None else nullcontext():
         result = map_leaves(_resolved, fn(*args, **kwargs), reuse=True)
     return map_leaves(released, result, reuse=True)
 

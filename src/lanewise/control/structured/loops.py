@@ -12,12 +12,16 @@ from typing import Any
 import torch
 
 from lanewise.control.numbers import Number, kind_of, number_of
+from lanewise.control.structured.aliases import watches
 from lanewise.control.structured.branches import both, fork, may_differ, negated
 from lanewise.control.structured.state import Cells, State, cells_of
+from lanewise.core.agreement import regroup
 from lanewise.core.errors import Untraceable
 from lanewise.core.primitives import require
+from lanewise.core.reading import value_of
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import TensorLike
+from lanewise.core.torch_private import no_torch_function
 
 # A graph holds a longer loop as a loop, if it can, even when Python knows its length.
 LONGEST_UNROLLED = 16
@@ -121,6 +125,7 @@ class _Loop:
         """Records something, and takes it back if that fails."""
         state = State(self._cells, self._code)
         take_back = self._interpreter.checkpoint()
+        watched = dict(watches.get() or {})
         try:
             if record():
                 return True
@@ -129,11 +134,16 @@ class _Loop:
                 raise
         take_back()
         state.reset()
+        watches.set(watched)
         return False
 
     def _roll(self, going: _Test) -> bool:
         state = State(self._cells, self._code)
         state.let_go()
+        if state.reaches_iterator and isinstance(going, Number) and not self._interpreter.recording:
+            marks = value_of(going.tensor)
+            with no_torch_function():
+                regroup(marks, "a loop can reach an iterator")
 
         def test(carry: list) -> Any:
             return getattr(carry[-1], "tensor", carry[-1])
@@ -143,7 +153,9 @@ class _Loop:
             carry.clear()
             self._body()
             following = self._test()
-            return [*state.get(self._carried), following]
+            reached = state.get(self._carried)
+            state.restore_objects()  # lanes that have left may hold them
+            return [*reached, following]
 
         with state.joining():
             last = self._interpreter.while_loop(test, turn, [*state.get(self._carried), going])

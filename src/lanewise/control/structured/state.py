@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import CellType, FunctionType
@@ -11,6 +13,7 @@ import torch
 
 from lanewise.control.merge import UNSET, Mismatch
 from lanewise.control.numbers import Number
+from lanewise.control.structured import aliases
 from lanewise.control.structured.statements import RESULT
 from lanewise.core.errors import Untraceable, user_line
 from lanewise.core.primitives import require
@@ -21,6 +24,7 @@ from lanewise.core.trees import map_leaves
 # In a larger container an entry may not change, since each one costs time at every join.
 _MOST_MERGED_ENTRIES = 64
 _MERGED = (torch.Tensor, Number, int, float, type(None))
+_VALUE = "the branch's value"
 
 Cells = dict[str, CellType]
 
@@ -60,20 +64,27 @@ class State:
 
     def __init__(self, cells: Cells, blocks: Collection[FunctionType]) -> None:
         self._cells = cells
+        self._unshared = {id(c.cell_contents) for c in cells.values() if _is_sole_holder(c)}
+        # By variable: its containers that have other names, and whether it has had two values.
+        self._shared: dict[str, dict[int, Any]] = {}
+        self._identities: dict[str, set[int]] = {}
         self._first = {name: content_of(cell) for name, cell in cells.items()}
         self._outer = Snapshot(blocks, cells.values())
         slots = self._outer.slots(_MOST_MERGED_ENTRIES)
         self._slots = [s for s in slots if isinstance(s.saved, _MERGED) or s.saved is UNSET]
         self._merged = set(self._slots)
+        self.reaches_iterator = bool(self._outer.iterators)
 
     def get(self, needed: Collection[str]) -> list:
         """The values of the variables, whether they are bound, and the entries."""
+        aliases.check_aliases()
+        self._note({name: content_of(self._cells[name]) for name in needed})
         entries = [slot.saved for slot in self._slots]
         is_changed = not self._outer.is_unchanged()
         if is_changed:
             self._check_mergeable()
             entries = [slot.get() for slot in self._slots]
-        if self._outer.iterators:
+        if self.reaches_iterator:
             refuse(
                 "a branch or loop that only some lanes take can reach an iterator, which all "
                 "lanes share; index a list instead"
@@ -89,6 +100,26 @@ class State:
                 # Its containers are about to be put back as they were.
                 values[name], flags[name] = _copied(value) if is_changed else value, True
         return [values, flags, entries]
+
+    def _note(self, values: dict[str, Any]) -> None:
+        """Remembers which containers in the values of some lanes are known by other names too."""
+        held = {
+            name: aliases.mutable_containers(value.value if type(value) is Unsure else value)
+            for name, value in values.items()
+        }
+        counts = Counter(id(x) for containers in held.values() for x in containers)
+        for name, containers in held.items():
+            self._identities.setdefault(name, set()).add(id(values[name]))
+            for x in containers:
+                is_older = id(x) in self._outer.seen and id(x) not in self._unshared
+                if is_older or counts[id(x)] > 1 or aliases.is_watched(x):
+                    self._shared.setdefault(name, {})[id(x)] = x
+
+    def _watch(self, values: dict[str, Any]) -> None:
+        """Takes the merged values, which may be copies of those containers."""
+        for name, shared in self._shared.items():
+            if name in values and self._identities[name] != {id(values[name])}:
+                aliases.watch([*shared.values(), *aliases.mutable_containers(values[name])])
 
     def _check_mergeable(self) -> None:
         if (container := self._outer.reshaped()) is not None:
@@ -106,10 +137,11 @@ class State:
 
     def set(self, tree: list) -> None:
         values, flags, entries = tree
+        filled = {}
         for name, cell in self._cells.items():
             value, is_bound = values[name], flags[name]
-            if id(value) not in self._outer.seen:
-                value = _copied(value)  # lanes that have left a loop may hold the same container
+            # Lanes that have left a loop may hold the same container.
+            value = filled[name] = value if self._is_kept(name, value) else _copied(value)
             if isinstance(is_bound, Number):
                 value = Unsure(name, value, is_bound)
             fill(cell, MISSING if is_bound is False else value)
@@ -118,10 +150,32 @@ class State:
         for slot, entry in zip(self._slots, entries, strict=True):
             if entry is not slot.saved:
                 slot.put(entry)
+        self._watch(filled)
+
+    def _is_kept(self, name: str, value: Any) -> bool:
+        """Whether a merged value is an outer object, and the same one in all lanes."""
+        return id(value) in self._outer.seen and len(self._identities.get(name, ())) < 2
+
+    def get_with(self, needed: Collection[str], value: Any) -> list:
+        """Like ``get``, followed by the value of a branch."""
+        self._note({_VALUE: value})
+        return [*self.get(needed), value if self._outer.is_unchanged() else _copied(value)]
+
+    def set_with(self, tree: list) -> Any:
+        """Like ``set``, and gives the value of the branch."""
+        *rest, value = tree
+        if aliases.mutable_containers(value) and not self._is_kept(_VALUE, value):
+            value = _copied(value)
+        self.set(rest)
+        self._watch({_VALUE: value})
+        return value
 
     def reset(self) -> None:
         for name, cell in self._cells.items():
             fill(cell, self._first[name])
+        self._outer.restore()
+
+    def restore_objects(self) -> None:
         self._outer.restore()
 
     def let_go(self) -> None:
@@ -162,6 +216,11 @@ class State:
             if path.startswith(f"[2][{position}]"):
                 return f"the entry {slot.label!r}"
         return "the value"
+
+
+def _is_sole_holder(cell: CellType) -> bool:
+    is_filled = content_of(cell) is not MISSING
+    return is_filled and sys.getrefcount(cell.cell_contents) <= aliases.HELD_ONCE
 
 
 def _copied(value: Any) -> Any:

@@ -16,6 +16,7 @@ import torch
 
 from lanewise.control.choices import Choice
 from lanewise.control.numbers import DTYPE_OF, Number
+from lanewise.control.structured.aliases import watching
 from lanewise.control.structured.decorator import dims_among
 from lanewise.control.structured.source import prepared
 from lanewise.core.dim import Dim
@@ -207,7 +208,8 @@ class _Recorder:
         tracer = Tracer(store)
         mapped = current_scope().mapped | dims_among(given)
         with entering(interpreter=tracer, frames=self._frames, lanes=None, mapped=mapped):
-            result = prepared(fn)(*args, **kwargs)
+            with watching():
+                result = prepared(fn)(*args, **kwargs)
             result = map_leaves(lambda x: x.as_tensor() if isinstance(x, Choice) else x, result)
             returned = map_leaves(self._output, result)
             written = self._written()
