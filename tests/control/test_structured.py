@@ -289,3 +289,16 @@ def test_generators_and_deep_nesting_are_refused():
     exec(compile(text, "<deep>", "exec"), space)
     with pytest.raises(SyntaxError, match="48 deep"):
         lw.structured(space["fn"])
+
+
+@in_modes()
+def test_a_write_in_some_lanes_spares_the_gradient_of_the_others(mode):
+    def fn(x):
+        u = x * 2
+        total = u.norm()
+        if x[0] > 0:
+            u[0] = 1
+            total = u.sum()
+        return total
+
+    assert_equals_loop(mode(fn), fn, (torch.tensor([[1.0, 2], [-1, 3]], requires_grad=True),))

@@ -94,3 +94,11 @@ def test_a_saved_program_runs_without_lanewise(tmp_path):
         x, want = torch.load("data.pt")
         torch.testing.assert_close(torch.export.load("program.pt2").module()(x), want)"""
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+def test_an_index_that_all_lanes_share():
+    def fn(x, table):
+        return x * table[table.argmax() - 1] if x > 0 else x
+
+    args = torch.tensor([1.0, -1]), torch.tensor([2.0, 3, 9])
+    assert exported(lw.vmap(fn, (0, None)), *args).module()(*args).tolist() == [3, -1]

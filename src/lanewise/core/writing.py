@@ -40,7 +40,9 @@ def write(
         varying = [*varying, lanes.dim]
     missing = missing_dims(cell, views, roots_of(varying, seen_from=home), home)
     _journal(cell, scope)
-    if missing:
+    # The gradient of the lanes that do not write may need the old values.
+    spares_others = lanes is not home and cell.scope is not None and cell.value.requires_grad
+    if missing or spares_others:
         with torch.enable_grad():
             cell.value = cell.value.leading(missing).packed()
     cell.version += 1

@@ -9,7 +9,7 @@ import torch
 
 from lanewise.core.batched import Batched
 from lanewise.core.dim import Dim
-from lanewise.core.primitives import arange, bind, order
+from lanewise.core.primitives import arange, bind, order, take
 from lanewise.core.reading import run_rule, tensor_of, value_of
 from lanewise.core.registry import op_of, rule
 from lanewise.core.scope import current_scope
@@ -133,7 +133,7 @@ class Evaluator:
         return node.params["call"](*xs)
 
     def _take(self, node: Node, x: torch.Tensor, *index: torch.Tensor) -> torch.Tensor:
-        return x[index]
+        return take(x, *index)
 
     def _positional(
         self, x: torch.Tensor, over: Sequence[Axis]
