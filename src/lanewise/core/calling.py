@@ -17,7 +17,12 @@ from lanewise.core.reading import bare, narrowed, own, read, run_rule
 from lanewise.core.registry import Op
 from lanewise.core.scope import Scope, current_scope
 from lanewise.core.tensor import Tensor, make_tensor
-from lanewise.core.torch_private import in_backward, no_torch_function, shares_storage
+from lanewise.core.torch_private import (
+    in_backward,
+    in_custom_forward,
+    no_torch_function,
+    shares_storage,
+)
 from lanewise.core.trees import arguments_in, map_arguments
 from lanewise.core.writing import write
 
@@ -136,7 +141,8 @@ class _Results:
             cell, views = tensor._cell, tensor._views
         elif self.op.write_back is not None or any(dim._lanes for dim in value.dims):
             cell, views = Cell(base, None), ()
-        elif value.dims:
+        elif value.dims or (scope.catching and in_custom_forward()):
+            # An autograd.Function that returns its input makes a view of it, which must be seen.
             return make_tensor(value, Cell(value, None), (), None)
         else:
             return value.data

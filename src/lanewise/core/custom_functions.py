@@ -7,12 +7,15 @@ marked, and when it is next read, a Function of ours ties its data to that of th
 
 from __future__ import annotations
 
+import inspect
 import sys
 from dataclasses import replace
-from typing import Any
-from weakref import WeakValueDictionary, ref
+from types import CodeType, FrameType
+from typing import Any, NoReturn
+from weakref import ref
 
 import torch
+from torch.utils import checkpoint
 
 from lanewise.core import reading, tensor
 from lanewise.core.agreement import go_lane_by_lane
@@ -23,12 +26,10 @@ from lanewise.core.errors import Untraceable
 from lanewise.core.reading import tensor_of, value_of
 from lanewise.core.scope import ambient, current_scope
 from lanewise.core.tensor import Tensor
-from lanewise.core.torch_private import enabling_forward_grad, no_torch_function
+from lanewise.core.torch_private import enabling_forward_grad, forward_codes, no_torch_function
 
-_APPLY = torch.autograd.Function.apply.__func__.__code__  # type: ignore[attr-defined]
-
-# By the id of the tuple of arguments, which each application keeps alive.
-_applications: WeakValueDictionary[int, _Application] = WeakValueDictionary()
+# Where a frame of a Function's forward keeps its application; no variable can have this name.
+_KEY = "<lanewise>"
 
 
 class _Anchor(torch.autograd.Function):
@@ -49,32 +50,75 @@ class _Anchor(torch.autograd.Function):
         return grad
 
 
-class _Application:
-    """One call of ``function.apply(*args)``."""
+def _anchored(value: Batched) -> Batched:
+    with torch.enable_grad():
+        return Batched(_Anchor.apply(value.data), value.dims)
 
-    def __init__(self, function: type, args: tuple) -> None:
-        self.function, self.args, self.scope = function, args, current_scope()
+
+class _Keeper(torch.autograd.Function):
+    """Keeps the node of its input alive. Older versions of torch free it with its outputs."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(output: torch.Tensor) -> torch.Tensor:
+        return torch.empty(0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        pass
+
+
+class _Application:
+    """One call of ``apply``, seen from the ``code`` of its forward, or None if that is over."""
+
+    def __init__(self, code: CodeType | None, args: list[Any]) -> None:
+        self.code, self.args, self.scope = code, args, current_scope()
         self.made: list[ref[Tensor]] = []
         self.anchors: dict[int, Batched] = {}
         tensors = {k: arg for k, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
         if self.scope.interpreter.recording:
-            if any(getattr(arg, "_value", arg).requires_grad for arg in tensors.values()):
-                raise Untraceable(f"a graph cannot hold the backward of {function.__name__}")
+            if not code or any(getattr(x, "_value", x).requires_grad for x in tensors.values()):
+                raise Untraceable("a graph cannot hold the backward of an autograd.Function")
             return
         values = {k: value_of(arg) for k, arg in tensors.items()}
+        with no_torch_function():
+            self._edges = {k: (arg.grad_fn, arg.output_nr) for k, arg in tensors.items()}
         self.dims = tuple(dict.fromkeys((*self.scope.lane_dims(), *dims_of(values.values()))))
-        if function.__module__ == "torch.utils.checkpoint":
-            reason = "a reentrant checkpoint calls backward() itself; pass use_reentrant=False"
-            go_lane_by_lane(self.dims, reason)
-            raise RuntimeError(reason)
+        if code is not None and code.co_filename == checkpoint.__file__:
+            self._refuse("checkpoint can be batched only with use_reentrant=False, from torch 2.13")
         for k, value in values.items():
             if value.requires_grad and not tensors[k].requires_grad:
-                reason = f"{function.__name__} got a tensor written to through a view; clone it"
-                go_lane_by_lane(self.dims, reason)
-                raise RuntimeError(reason)
+                self._refuse("an autograd.Function got a tensor written through a view; clone it")
             if value.requires_grad:
-                with torch.enable_grad():
-                    self.anchors[k] = Batched(_Anchor.apply(value.data), value.dims)
+                self.anchors[k] = _anchored(value)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        go_lane_by_lane(self.dims, reason)
+        raise RuntimeError(reason)
+
+    def made_node(self, node: Any) -> bool:
+        function = getattr(node, "_forward_cls", None)
+        return function is not None and self.code in (None, function.forward.__code__)
+
+    def _anchors_for(self, node: Any) -> dict[int, Batched]:
+        """By position in ``apply``. The forward may have rebound its variables before we looked."""
+        edges = [edge for edge in node.next_functions if edge[0] is not None]
+        positions = [k for k, is_needed in enumerate(node.needs_input_grad) if is_needed]
+        found = {}
+        for position, (source, number) in zip(positions, edges, strict=True):
+            for k, anchor in self.anchors.items():
+                arg = self.args[k]
+                if getattr(source, "variable", None) is arg or self._edges[k] == (source, number):
+                    found[position] = anchor
+            if position not in found and self.code is None and hasattr(source, "variable"):
+                found[position] = _anchored(value_of(source.variable))
+            if position not in found:
+                self._refuse(
+                    f"an input of {node._forward_cls.__name__} cannot be found for its gradient; "
+                    "have its forward return new tensors, and not assign to its arguments"
+                )
+        return found
 
     def tie(self, node: Any) -> None:
         alive = (made() for made in self.made)
@@ -82,12 +126,15 @@ class _Application:
         for output in outputs:
             output._applications = ()
         values = [reading.read(x, self.scope.lanes).leading(self.dims) for x in outputs]
+        self.anchors = self._anchors_for(node)
         anchors = [anchor.data for anchor in self.anchors.values()]
         call = _Backward(node, self, [x.output_nr for x in outputs], [x.dims for x in values])
         with torch.enable_grad(), enabling_forward_grad(True):
+            call.keeper = _Keeper.apply(outputs[0])
             tied = _Bridge.apply(call, [x.data for x in values], *anchors)
         for output, value, data in zip(outputs, values, tied, strict=True):
-            _replace(output, Batched(data, value.dims), self.scope)
+            with torch.enable_grad():  # a copy, so that it can be written to
+                _replace(output, Batched(data.clone(), value.dims), self.scope)
 
 
 def _replace(output: Tensor, value: Batched, scope: Any) -> None:
@@ -101,6 +148,7 @@ class _Backward:
     def __init__(self, node: Any, call: _Application, positions: list[int], dims: list) -> None:
         self.node, self.positions, self.output_dims = node, positions, dims
         self.scope, self.dims = call.scope, call.dims
+        self.keeper: torch.Tensor | None = None
         self.input_dims = {k: anchor.dims for k, anchor in call.anchors.items()}
 
     def __call__(self, outputs: tuple, cotangents: tuple) -> list[torch.Tensor | None]:
@@ -142,32 +190,43 @@ class _Bridge(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple, output: tuple) -> None:
-        # Only if the user's function saves an output, since it can then no longer be written to.
+        # Whether the user's function saves an output is not yet known.
         ctx.call = inputs[0]
-        if any(x.grad_fn is ctx.call.node for x in ctx.call.node.saved_tensors if x is not None):
-            ctx.save_for_backward(*output)
+        ctx.save_for_backward(*output)
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple:
-        return None, None, *ctx.call(ctx.saved_tensors or cotangents, cotangents)
+        return None, None, *ctx.call(ctx.saved_tensors, cotangents)
 
 
 def _mark(made: Tensor) -> None:
     """Called on each Tensor that is made while forward-mode gradients are off."""
-    found, frame = [], sys._getframe(1)
+    found, forwards = [], forward_codes()
+    frame: FrameType | None = sys._getframe(1)
+    returned = None
     while frame is not None:
-        if frame.f_code is _APPLY:
-            function, args = frame.f_locals["cls"], frame.f_locals["args"]
-            if function.__module__ == __name__:
+        if frame.f_code in forwards:
+            if frame.f_globals is globals():
                 return
-            call = _applications.get(id(args))
-            if call is None:
-                call = _applications[id(args)] = _Application(function, args)
-            call.made.append(ref(made))
+            if (call := frame.f_locals.get(_KEY)) is None:
+                call = frame.f_locals[_KEY] = _Application(frame.f_code, _arguments_of(frame))
             found.append(call)
-        frame = frame.f_back  # type: ignore[assignment]
+        elif frame.f_code.co_name == "__torch_function__":
+            if frame.f_locals.get("func") is torch.Tensor.view_as:
+                returned = frame.f_locals["args"][0]
+        frame = frame.f_back
+    if returned is not None and not found and not torch.is_grad_enabled():
+        # A forward has returned its input, and torch is making a view of that.
+        found = [_Application(None, [returned])]
+    for call in found:
+        call.made.append(ref(made))
     if found:
         made._applications, made._stamp = tuple(reversed(found)), -1
+
+
+def _arguments_of(frame: FrameType) -> list[Any]:
+    names, rest, _, values = inspect.getargvalues(frame)
+    return [*map(values.get, names), *(values.get(rest, ()) if rest else ())]
 
 
 def _settle(marked: Tensor) -> None:
@@ -178,7 +237,7 @@ def _settle(marked: Tensor) -> None:
             _replace(marked, outputs[marked.output_nr], current_scope())
         return
     for call in marked._applications:
-        if call is not None and getattr(node, "_forward_cls", None) is call.function:
+        if call is not None and call.made_node(node):
             call.tie(node)
             return
 

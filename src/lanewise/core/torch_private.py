@@ -40,6 +40,19 @@ def is_checkpointing() -> bool:
     return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
 
 
+def in_custom_forward() -> bool:
+    """An autograd.Function turns forward-mode gradients off while its forward runs."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def forward_codes() -> set[Any]:
+    """The code of each autograd.Function's forward. From torch 2.14, ``apply`` has no frame."""
+    classes = [torch.autograd.Function]
+    for function in classes:
+        classes += function.__subclasses__()
+    return {getattr(function.forward, "__code__", None) for function in classes}
+
+
 def calling_batch_norm() -> Any:
     """The BatchNorm module whose ``forward`` is running, or None."""
     code, frame = torch.nn.modules.batchnorm._BatchNorm.forward.__code__, sys._getframe()

@@ -1,0 +1,146 @@
+"""Each way to write an autograd.Function keeps its own backward."""
+
+import warnings
+
+import pytest
+import torch
+from torch.autograd import Function
+
+import lanewise as lw
+from tests.modes import in_modes
+from tests.oracle import assert_equals_loop
+
+
+class Reversal(Function):
+    @staticmethod
+    def forward(ctx, scale, x):
+        ctx.scale = scale
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, -ctx.scale * grad
+
+
+class Swapping(Function):
+    @staticmethod
+    def forward(ctx, a, b):
+        a, b = b, a
+        return a * b
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad, 3 * grad
+
+
+class Inherited(Swapping):
+    @staticmethod
+    def backward(ctx, grad):
+        return 5 * grad, 7 * grad
+
+
+class Decorated(Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, x, w):
+        return Swapping.apply(x, w).round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad * 4
+
+
+class WithContext(Function):
+    @staticmethod
+    def forward(*tensors):
+        return tensors[0] + tensors[1], tensors[0].exp()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(output[1])
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return second * ctx.saved_tensors[0] * 2, first * 3
+
+
+class Exp(Function):
+    @staticmethod
+    def forward(ctx, x):
+        result = x.exp()
+        ctx.save_for_backward(result)
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class InPlace(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 5
+
+
+class Passing(Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2, grad * 3
+
+
+BATCHED = {
+    "identity": lambda x, w: Reversal.apply(0.5, x * w) * x,
+    "saved_output": lambda x, w: Exp.apply(x * w),
+    "swapping": lambda x, w: Swapping.apply(x, w * 2),
+    "chained": lambda x, w: Inherited.apply(Swapping.apply(x, w), Reversal.apply(2, x)),
+    "decorated": lambda x, w: Decorated.apply(x, w),
+    "with_context": lambda x, w: sum(WithContext.apply(x, w)),
+}
+
+
+def arguments():
+    return torch.randn(4, 3, requires_grad=True), torch.randn(3, requires_grad=True)
+
+
+@in_modes("vmap", "structured", "dims")
+@pytest.mark.parametrize("name", BATCHED)
+def test_batched(name, mode):
+    assert_equals_loop(mode(BATCHED[name], (0, None)), BATCHED[name], arguments(), (0, None))
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, lw.compile])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        *BATCHED.values(),
+        lambda x, w: Passing.apply(x, w),
+        lambda x, w: Swapping.apply(x, w).mul_(3),
+        lambda x, w: Passing.apply(x.detach(), w) * x,
+        lambda x, w: Passing.apply(w, x) * x,
+        lambda x, w: Reversal.apply(2, w) * x,
+    ],
+)
+def test_slow_paths_are_right_too(fn, wrap):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", lw.FallbackWarning)
+        assert_equals_loop(wrap(lw.vmap(fn, (0, None))), fn, arguments(), (0, None))
+
+
+def test_a_saved_output_has_a_second_derivative():
+    assert torch.autograd.gradgradcheck(
+        lw.vmap(Exp.apply), torch.randn(3, 2).double().requires_grad_()
+    )
+
+
+def test_one_that_works_in_place_raises():
+    with pytest.raises(RuntimeError, match="in-place"):
+        lw.vmap(lambda x: InPlace.apply(x * 2))(arguments()[0])
