@@ -68,7 +68,7 @@ def test_every_rank_finds_the_eccentricity():
     on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     output = subprocess.check_output(
         [*launcher, *on_loopback, example("sharded").__file__],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)},
         text=True,
         timeout=200,
     )

@@ -201,3 +201,12 @@ def test_a_shared_table_gets_the_sum_of_all_gradients():
     table, k = torch.ones(5, requires_grad=True), torch.arange(100_000) % 5
     fused(lambda k: table[k] * 0.1 if k else table[0] * 0)(k).sum().backward()
     assert_same(table.grad, torch.tensor([0.0, 2000, 2000, 2000, 2000]))
+
+
+def test_gradients_at_the_bounds_are_those_of_this_torch():
+    def fn(x, low):
+        by_numbers = x.clamp(0, 1) + x.clamp(max=1) * 2 + x.clamp_min(0) * 4 + x.clamp_max(0) * 8
+        return by_numbers, x.clamp(low, low + 1), x.clamp(min=low), x.fmax(low)
+
+    x = torch.tensor([-1, 0, 0.5, 1, 2], requires_grad=True)
+    assert_equals_loop(fused(fn), fn, (x, torch.zeros(5, requires_grad=True)))

@@ -20,6 +20,8 @@ forward_grad_enabled = torch._C._is_fwd_grad_enabled
 transforms_are_running = torch._C._are_functorch_transforms_active
 jit_is_tracing = torch._C._is_tracing
 pytree_nodes: dict[Any, Any] = _pytree.SUPPORTED_NODES
+# Torch 2.14 changed the gradients of clamp, fmin and fmax where their operands are equal.
+SPLITS_TIES = tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14)
 global_module_hooks = (
     torch.nn.modules.module._global_forward_hooks,
     torch.nn.modules.module._global_forward_pre_hooks,

@@ -6,6 +6,7 @@ import torch
 
 from lanewise.core.batched import Batched, as_batched, dims_of
 from lanewise.core.registry import lowering, op_of, rule
+from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import map_arguments
 from lanewise.ops.layout import labelled
 from lanewise.ops.promotion import NUMBERS, result_device, result_dtype
@@ -190,5 +191,9 @@ def _extreme_of_two(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @lowering("ldexp")
-def _ldexp(_: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
-    return NotImplemented if input.dtype == other.dtype else input * torch.pow(2.0, other)
+def _ldexp(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
+    if input.dtype == other.dtype:
+        return NotImplemented
+    with no_torch_function():  # versions of torch differ on the type
+        dtype = func(*(torch.ones([1] * x.ndim, dtype=x.dtype) for x in (input, other))).dtype
+    return (input * torch.pow(2.0, other)).to(dtype)

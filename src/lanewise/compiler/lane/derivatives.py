@@ -13,6 +13,7 @@ from lanewise.compiler.lane.functions.activations import (
 )
 from lanewise.compiler.lane.functions.floats import by_width, fma, like, sqrt, trunc, where
 from lanewise.compiler.lane.functions.special import tetragamma
+from lanewise.core.torch_private import SPLITS_TIES
 
 # ``rule(g, y, *operands)``, for a result y with cotangent g. Later operands may get nothing.
 Rule = Callable[..., Scalar | Sequence[Scalar]]
@@ -65,6 +66,17 @@ def _clamp(g: Scalar, y: Scalar, x: Scalar, low: Scalar, high: Scalar) -> list[S
     return [where(test, g, 0) for test in chosen]
 
 
+def _clamp_splitting_ties(
+    g: Scalar, y: Scalar, x: Scalar, low: Scalar, high: Scalar
+) -> list[Scalar]:
+    at_low, at_high = (x.eq(bound) & (low < high) for bound in (low, high))
+    return [
+        where((x < low) | (x > high), 0, where(at_low | at_high, g * 0.5, g)),
+        where((x < low) & (low <= high), g, where(at_low, g * 0.5, 0)),
+        where(((x > high) & (low <= high)) | (high < low), g, where(at_high, g * 0.5, 0)),
+    ]
+
+
 # These only hand g on, so they need no guard against zero times infinity.
 _ROUTES: dict[str, Rule] = {
     "add": lambda g, y, a, b: [g, g],
@@ -94,6 +106,10 @@ _ROUTES: dict[str, Rule] = {
     "hardshrink": lambda g, y, x, radius: where(abs(x) <= radius, 0, g),
     "softshrink": lambda g, y, x, radius: where(abs(x) <= radius, 0, g),
 }
+if SPLITS_TIES:
+    _ROUTES |= dict.fromkeys(("fmin", "clamp_max"), _ROUTES["minimum"])
+    _ROUTES |= dict.fromkeys(("fmax", "clamp_min"), _ROUTES["maximum"])
+    _ROUTES["clamp"] = _clamp_splitting_ties
 
 
 def _pow(g: Scalar, y: Scalar, x: Scalar, exponent: Scalar) -> list[Scalar]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from lanewise.core.errors import Untraceable
+from lanewise.core.torch_private import SPLITS_TIES
 from lanewise.graph.build import broadcast
 from lanewise.graph.ir import Node
 from lanewise.graph.pointwise import COMPARISONS, POINTWISE, PREDICATES
@@ -133,7 +134,14 @@ def _clamp(site: Site, input: torch.Tensor, min: Any = None, max: Any = None) ->
     bounds = [bound for bound in (min, max) if bound is not None]
     op = "clamp" if len(bounds) == 2 else "clamp_max" if min is None else "clamp_min"
     op = site.name if "_" in site.name else op
-    return elementwise(site, op, [input, *bounds]) if bounds else NotImplemented
+    if not bounds:
+        return NotImplemented
+    if SPLITS_TIES and input.requires_grad and not any(map(torch.is_tensor, bounds)):
+        # At a bound that is a number, the input gets no share. The IR's ops are those of tensors.
+        inside = input < bounds[0] if op == "clamp_max" else input > bounds[0]
+        inside = inside & (input < max) if op == "clamp" else inside
+        return input.where(inside, getattr(input.detach(), op)(*bounds))
+    return elementwise(site, op, [input, *bounds])
 
 
 @records("gelu")
