@@ -106,3 +106,10 @@ def test_an_optimiser_trains_through_vmap():
         error(x).mean().backward()
         optimiser.step()
     assert_same(model.weight.detach(), torch.tensor([[1.0, 0]]), atol=1e-3, rtol=0)
+
+
+def test_convolutions_with_a_bias():
+    model = nn.Sequential(nn.Conv2d(2, 4, 2, groups=2), nn.Tanh(), nn.Conv2d(4, 1, 2))
+    images = torch.randn(LANES, 3, 2, 4, 4, dtype=torch.float64)
+    _check(model, lambda call, x: call(x), images)
+    _check(model, lambda call, x: call(x[0]), images)

@@ -91,12 +91,6 @@ class Compiled:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def __getattr__(self, name: str) -> Any:
-        """A compiled module still has ``parameters`` and ``state_dict``."""
-        if name.startswith("_"):
-            raise AttributeError(name)
-        return getattr(self._fn, name)
-
     def __reduce__(self) -> Any:
         # A decorated function has taken the place of its original, so it goes by name.
         name, found = getattr(self, "__qualname__", ""), sys.modules.get(self.__module__)
@@ -104,7 +98,7 @@ class Compiled:
             found = getattr(found, part, None)
         if found is self:
             return name
-        return Compiled, (self._fn, self._fullgraph, self._rules)
+        return type(self), (self._fn, self._fullgraph, self._rules)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
@@ -237,6 +231,15 @@ class Compiled:
         return result
 
 
+class _CompiledModule(Compiled):
+    """Still has ``parameters``, ``eval`` and so on. Apart, as ``__getattr__`` slows calls."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._fn, name)
+
+
 class _NotFused(RuntimeError):
     pass
 
@@ -257,4 +260,4 @@ def compile(
         return functools.partial(compile, fullgraph=fullgraph, rules=rules)
     if not callable(fn):
         raise TypeError(f"compile needs a function, not {describe(fn)}")
-    return Compiled(fn, fullgraph, rules)
+    return (_CompiledModule if isinstance(fn, torch.nn.Module) else Compiled)(fn, fullgraph, rules)

@@ -53,16 +53,18 @@ def linear_of_shared(x: Batched, weight: Batched) -> Batched:
 
 
 class _Convolution(torch.autograd.Function):
-    """``x`` is lanes by items by channels and so on; ``weight`` has the lanes first too."""
+    """``x`` is lanes by items by channels and so on; the others have the lanes first too."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: torch.Tensor, weight: torch.Tensor, groups: int, geometry: tuple
+        ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: Any, groups: int, geometry: tuple
     ) -> Any:
         ctx.save_for_backward(x, weight)
         ctx.groups, ctx.geometry = groups, geometry
         settings: Any = (*geometry, groups)
-        data = torch.convolution(x.flatten(0, 1), weight[0], None, *settings)
+        data = torch.convolution(
+            x.flatten(0, 1), weight[0], None if bias is None else bias[0], *settings
+        )
         return data.unflatten(0, x.shape[:2]).detach()
 
     @staticmethod
@@ -84,7 +86,8 @@ class _Convolution(torch.autograd.Function):
         elif ctx.needs_input_grad[0]:
             items = grad.flatten(0, 1), x.flatten(0, 1), weight[0]
             of_x = gradients(*items, groups=ctx.groups, wanted=[True, False])[0].view(x.shape)
-        return of_x, found[1].view(weight.shape), None, None
+        of_bias = grad.sum([1, *range(3, grad.ndim)]) if ctx.needs_input_grad[2] else None
+        return of_x, found[1].view(weight.shape), of_bias, None, None
 
 
 def convolution_of_shared(
@@ -101,15 +104,16 @@ def convolution_of_shared(
         return NotImplemented
     steps = [[k] * rank if isinstance(k, int) else list(k) for k in (stride, padding, dilation)]
     items = folded(x, dims)
-    single = x.ndim == rank + 1
+    single, is_bias_shared = x.ndim == rank + 1, unspread(bias) is not None
     data = _Convolution.apply(
         items[:, None] if single else items,
         folded(weight, dims),
+        folded(bias, dims) if is_bias_shared else None,
         groups,
         (*steps, False, [0] * rank),
     )
     result = unfolded(data[:, 0] if single else data, dims)
-    if bias is None:
+    if bias is None or is_bias_shared:
         return result
     addend = as_batched(bias).aligned(dims, result.ndim - rank).to(data.dtype)
     return Batched(result.data + addend[(..., *[None] * rank)], dims)
