@@ -93,7 +93,8 @@ class Launch(Step):
     ) -> list[torch.Tensor]:
         grid, shapes = self._sizes(live)
         device = self._device
-        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+        # By keyword, since torch is slow to tell a list of sizes from the first of several.
+        outputs = [torch.empty(size=shape, dtype=dtype, device=device) for shape, dtype in shapes]
         if not self._kernel(grid, [*outputs, *inputs], scalars):
             raise LaneFailed
         if not self._is_split:
