@@ -9,8 +9,9 @@ needs = $(if $(filter .venv/%,$(PYTHON)),.venv/has-$(1))
 demo: $(call needs,demo)
 	$(PYTHON) examples/airports.py
 
+# Threads that spin while idle would take the cores of the other workers.
 test: $(call needs,dev)
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 8
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -q -n auto --maxprocesses 8
 
 lint: $(call needs,dev)
 	$(PYTHON) -m ruff check .

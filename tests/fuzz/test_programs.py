@@ -4,8 +4,6 @@ import os
 import random
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
-from hypothesis import strategies as st
 
 from lanewise.compiler.plan import pointwise
 from tests.fuzz.checks import EXTRAS, check
@@ -17,14 +15,19 @@ PARTS = max(4, PROGRAMS // 250)
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_programs_equal_the_loop(part):
-    @seed(part)
-    @settings(
+    hypothesis = pytest.importorskip("hypothesis")  # make test-cuda installs nothing
+    st = pytest.importorskip("hypothesis.strategies")
+
+    @hypothesis.seed(part)
+    @hypothesis.settings(
         max_examples=PROGRAMS // PARTS,
         deadline=None,
         database=None,
-        suppress_health_check=list(HealthCheck),
+        suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @given(st.randoms(use_true_random=part % 4 > 0).map(program_from), st.sampled_from(EXTRAS))
+    @hypothesis.given(
+        st.randoms(use_true_random=part % 4 > 0).map(program_from), st.sampled_from(EXTRAS)
+    )
     def holds(program, extra):
         check(program, extra)
 

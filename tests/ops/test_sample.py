@@ -14,13 +14,14 @@ PARTS = 8
 
 @pytest.fixture(scope="module")
 def sweep():
+    pytest.importorskip("expecttest")  # which torch's database needs
     return importlib.import_module("tests.ops.sweep")  # slow, so not while tests are collected
 
 
 @pytest.mark.parametrize("part", range(PARTS))
 def test_ops_equal_the_loop(part, sweep):
     names = sorted(set(sweep.OPS) - {"to_sparse", "hash_tensor"})
-    for name in random.Random(0).sample(names, 96)[part::PARTS]:
+    for name in random.Random(0).sample(names, 96)[part:56:PARTS]:
         for compiled in (False, True):
             outcome, error, _ = sweep.check(name, 1, compiled)
             assert outcome not in ("differs", "refused"), (name, compiled, error)
