@@ -1,4 +1,5 @@
 import shutil
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -6,6 +7,9 @@ import torch
 from lanewise.compiler import cuda
 from lanewise.compiler.plan import launch
 from tests.compiler.cuda import on_host
+
+# make test-cuda installs nothing.
+collect_ignore = [] if find_spec("hypothesis") else ["unify/test_properties.py"]
 
 
 def pytest_addoption(parser):
