@@ -210,3 +210,12 @@ def test_gradients_at_the_bounds_are_those_of_this_torch():
 
     x = torch.tensor([-1, 0, 0.5, 1, 2], requires_grad=True)
     assert_equals_loop(fused(fn), fn, (x, torch.zeros(5, requires_grad=True)))
+
+
+def test_a_lane_that_ignores_a_library_call_sends_it_no_nan():
+    def fn(x, weight):
+        hidden = (weight @ (weight[0] * x)).tanh()
+        return hidden.sum() if x < 9 else torch.zeros_like(x)
+
+    x, weight = torch.tensor([0.1, math.nan, math.inf]), torch.randn(70, 70) / 9
+    assert_equals_loop(fused(fn, (0, None)), fn, (x, weight.requires_grad_()), (0, None))

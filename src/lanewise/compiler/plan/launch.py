@@ -14,6 +14,7 @@ from lanewise.compiler.plan.kernel import Lowered, Size, lower
 from lanewise.compiler.plan.nodes import reduced_size
 from lanewise.compiler.plan.reductions import combine
 from lanewise.compiler.plan.steps import LaneFailed, Live, Step, Values, actual, fetch
+from lanewise.core.cotangents import keep_zeros_zero
 from lanewise.core.dim import Dim
 from lanewise.core.torch_private import is_wrapped
 from lanewise.graph.evaluate import run_region
@@ -47,6 +48,7 @@ class Launch(Step):
         self._cut, self._group = cut, group
         self._device, self._is_split = group.device, bool(group.parts)
         self._is_differentiable = any(self.has_gradient)
+        self._has_branches = any(node.regions for node in group.nodes)
         self._last_sizes: tuple[Live, Any] | None = None
         self._backwards: dict[tuple, tuple[Program, Kernel, dict[int, tuple[int, ...]]]] = {}
 
@@ -81,6 +83,8 @@ class Launch(Step):
             inputs = [tensor.to(self._device) for tensor in inputs]
         scalars = [_scalar(*x, values, live) for x in lowered.scalars] if lowered.scalars else []
         if self._is_differentiable:
+            for tensor in inputs if self._has_branches else ():
+                keep_zeros_zero(tensor)  # lanes that do not use it send torch's ops a zero
             others = {node: values[node] for node in self.reads if node not in lowered.inputs}
             results = _Differentiable.apply((self, scalars, live, others), *inputs)
         else:
