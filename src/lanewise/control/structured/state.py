@@ -145,8 +145,7 @@ class State:
             if isinstance(is_bound, Number):
                 value = Unsure(name, value, is_bound)
             fill(cell, MISSING if is_bound is False else value)
-        if not self._outer.is_unchanged():
-            self._outer.restore()
+        self.restore_objects()
         for slot, entry in zip(self._slots, entries, strict=True):
             if entry is not slot.saved:
                 slot.put(entry)
@@ -173,7 +172,7 @@ class State:
     def reset(self) -> None:
         for name, cell in self._cells.items():
             fill(cell, self._first[name])
-        self._outer.restore()
+        self.restore_objects()
 
     def restore_objects(self) -> None:
         self._outer.restore()
