@@ -6,7 +6,8 @@ import lanewise.core.custom_functions
 import lanewise.ops  # noqa: F401 (these register the interpreter and the rules)
 from lanewise.compiler.compiled import compile
 from lanewise.compiler.explaining import explain
-from lanewise.control.functional import cond, scan, switch, while_loop
+from lanewise.control.functional import cond, switch, while_loop
+from lanewise.control.scan import scan
 from lanewise.control.structured import structured
 from lanewise.core.dim import Dim
 from lanewise.core.dim_list import DimList

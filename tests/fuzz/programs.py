@@ -52,7 +52,9 @@ FORMS = {
 FORMS = {kind: [form.strip() for form in text.split("|")] for kind, text in FORMS.items()}
 WRITES = """u[{x}] = {s} | u[{i} % 3] = {s} | u += {v} | u[1:] *= {c} | u[u > 0.37] = {c}
     | out[{x}] += {s} | view.copy_({v}[:2] + 0) | out[{i} % 3] = {s} | out.add_({v})
-    | view[0] = {s} | j += 1""".split("|")
+    | view[0] = {s} | j += 1 | u += w | u[{x}] = {c} | u = torch.zeros(3, dtype=a.dtype)""".split(
+    "|"
+)
 FAULTS = ["a = a + w[k]", "j = j + 6 // k", "if {p}: raise KeyError('asked to')", "assert {p}"]
 
 
@@ -130,8 +132,18 @@ class _Writer:
                 self.block(indent + 1, in_loop)
         elif choice < 17:
             self.write(indent, "if {p}:")
-            exits = ["return {s}, out + {v}, {i}, {f}", *["break", "continue"] * 2 * in_loop]
+            exits = ["return {s}, out + {v}, {i}, {f}", "return a, u, j, y"]
+            exits += ["break", "break", "continue"] * 2 * in_loop
             self.write(indent + 1, rng.choice(exits))
+        elif choice == 17 and rng.randrange(2):
+            turns = f"turns{next(self.counters)}"
+            self.write(indent, f"{turns} = 0")
+            self.write(indent, "while True:")
+            self.write(indent + 1, f"{turns} += 1")
+            self.block(indent + 1, False)
+            self.write(indent + 1, f"if {turns} > {{i}} % 4:")
+            self.write(indent + 2, rng.choice(["break", "return a, u, j, y"]))
+            self.block(indent + 1, True)
         elif choice < 19:
             count = rng.choice(["2", "{i} % 4", "{i} % 4", "{n} % 3", *["18"] * (indent == 1)])
             self.write(indent, f"for {rng.choice('_n')} in range({count}):")

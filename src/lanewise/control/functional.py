@@ -1,4 +1,4 @@
-"""Control flow as functions."""
+"""``cond``, ``switch`` and ``while_loop``: control flow as functions."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any
 import torch
 
 from lanewise.control.merge import Mismatch, describe, merge
-from lanewise.control.numbers import Number
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import StandIn
 from lanewise.core.torch_private import jit_is_tracing
-from lanewise.core.trees import leaves, leaves_with_paths, map_leaves, with_leaves
+from lanewise.core.trees import map_leaves
 
 
 def truth(predicate: Any, role: str = "the predicate") -> bool | torch.Tensor:
@@ -43,7 +42,7 @@ def refuse_jit_trace() -> None:
         )
 
 
-def _prepared(fn: Any, role: str) -> Callable[..., Any]:
+def checked_callable(fn: Any, role: str) -> Callable[..., Any]:
     if not callable(fn):
         raise RuntimeError(f"{role} must be callable, not {describe(fn)}")
     return current_scope().interpreter.prepare(fn)
@@ -67,7 +66,7 @@ def cond(
     Each branch runs on just the lanes that take it.
     """
     _check_sequence(operands, "the operands of cond")
-    branches = _prepared(false_fn, "false_fn"), _prepared(true_fn, "true_fn")
+    branches = checked_callable(false_fn, "false_fn"), checked_callable(true_fn, "true_fn")
     test = truth(pred)
     if isinstance(test, bool):
         return branches[test](*operands)
@@ -77,7 +76,7 @@ def cond(
 def switch(index: Any, branches: Sequence[Callable[..., Any]], operands: Sequence[Any] = ()) -> Any:
     """``branches[index](*operands)``, in each lane. A negative index counts from the end."""
     _check_sequence(operands, "the operands of switch")
-    cases = [_prepared(branch, f"branch {k}") for k, branch in enumerate(branches)]
+    cases = [checked_callable(branch, f"branch {k}") for k, branch in enumerate(branches)]
     count = len(cases)
     if not count:
         raise ValueError("switch needs at least one branch")
@@ -111,7 +110,7 @@ def while_loop(
     Lanes drop out as they finish, and gradients need no bound on the number of steps.
     """
     _check_sequence(carried_inputs, "the carried inputs of while_loop")
-    test_fn, step_fn = _prepared(cond_fn, "cond_fn"), _prepared(body_fn, "body_fn")
+    test_fn, step_fn = checked_callable(cond_fn, "cond_fn"), checked_callable(body_fn, "body_fn")
     count = len(carried_inputs)
 
     def test(carry: list) -> bool | torch.Tensor:
@@ -122,13 +121,13 @@ def while_loop(
         if not isinstance(result, tuple | list) and count == 1:
             result = [result]
         following = list(result) if isinstance(result, tuple | list) else result
-        _check_same_type(carry, following, "body_fn")
+        check_same_type(carry, following, "body_fn")
         return following
 
     return tuple(current_scope().interpreter.while_loop(test, step, list(carried_inputs)))
 
 
-def _check_same_type(before: Any, after: Any, role: str) -> None:
+def check_same_type(before: Any, after: Any, role: str) -> None:
     try:
         merge([before, after], lambda options, _: options[0])
     except Mismatch as mismatch:
@@ -137,100 +136,3 @@ def _check_same_type(before: Any, after: Any, role: str) -> None:
             f"{role} turns carry{mismatch.path} from {old} into {new}; "
             "a carried value must keep its structure, dtype and shape"
         ) from None
-
-
-def scan(
-    combine_fn: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any,
-    *,
-    dim: int = 0,
-    reverse: bool = False,
-) -> tuple[Any, Any]:
-    """Runs ``carry, y = combine_fn(carry, x)`` for each slice x of ``xs`` along ``dim``.
-
-    Returns the last carry and the ys, stacked along ``dim`` in the order of ``xs``.
-    """
-    combine = _prepared(combine_fn, "combine_fn")
-    length, axis = _scan_axis(xs, dim)
-    rows = map_leaves(lambda x: x.movedim(dim, 0), xs)
-
-    def step(carry: Any, x: Any) -> tuple[Any, Any]:
-        result = combine(carry, x)
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise RuntimeError(f"combine_fn must return (carry, y), not {describe(result)}")
-        _check_same_type(carry, result[0], "combine_fn")
-        return result[0], map_leaves(_as_tensor, result[1])
-
-    positions = range(length - 1, -1, -1) if reverse else range(length)
-    rolled = current_scope().interpreter.recording and length > _LONGEST_UNROLLED_SCAN
-    carry, ys = (_rolled_scan if rolled else _unrolled_scan)(step, init, rows, positions)
-    return carry, _map_tensors(lambda y: y.movedim(0, axis) if axis < y.ndim else y, ys)
-
-
-_LONGEST_UNROLLED_SCAN = 16
-
-_Step = Callable[[Any, Any], tuple[Any, Any]]
-
-
-def _as_tensor(leaf: Any) -> Any:
-    return torch.as_tensor(leaf) if isinstance(leaf, bool | int | float | Number) else leaf
-
-
-def _map_tensors(fn: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
-    return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)
-
-
-def _scan_axis(xs: Any, dim: int) -> tuple[int, int]:
-    lengths = {}
-    for path, leaf in leaves_with_paths(xs, "xs"):
-        if not isinstance(leaf, torch.Tensor) or not -leaf.ndim <= dim < leaf.ndim:
-            raise RuntimeError(
-                f"scan needs tensors with an axis {dim}, but {path} is {describe(leaf)}"
-            )
-        lengths[path] = leaf.shape[dim]
-    if len(set(lengths.values())) != 1 or 0 in lengths.values():
-        raise RuntimeError(
-            f"scan needs xs of one length, at least 1, along axis {dim}; got {lengths}"
-        )
-    return next(iter(lengths.values())), dim % leaves(xs)[0].ndim
-
-
-def _unrolled_scan(step: _Step, carry: Any, rows: Any, positions: range) -> tuple[Any, Any]:
-    slices = [leaf.unbind(0) for leaf in leaves(rows)]
-    ys: list[Any] = [None] * len(positions)
-    for position in positions:
-        carry, y = step(carry, with_leaves(rows, [leaf[position] for leaf in slices]))
-        # The next step may write to a carry that is also this y.
-        ys[position] = _map_tensors(torch.clone, y)
-    try:
-        return carry, merge(ys, lambda options, _: torch.stack(list(options))) if ys[1:] else (
-            _map_tensors(lambda y: y[None], ys[0])
-        )
-    except Mismatch as mismatch:
-        one, other = mismatch.descriptions
-        raise RuntimeError(
-            f"y{mismatch.path} is {one} at step {mismatch.first} of scan but {other} at step "
-            f"{mismatch.second}; every step must give the same structure, dtypes and shapes"
-        ) from None
-
-
-def _rolled_scan(step: _Step, carry: Any, rows: Any, positions: range) -> tuple[Any, Any]:
-    """The form for a graph, whose size must not grow with the length."""
-    carry, first = step(carry, map_leaves(lambda x: x[positions[0]], rows))
-    ys = _map_tensors(lambda y: y.expand(len(positions), *y.shape).clone(), first)
-
-    def advance(state: list) -> list:
-        position, carry = state
-        carry, y = step(carry, map_leaves(lambda x: x[position], rows))
-        _check_same_type(first, y, "combine_fn")
-        for stacked, leaf in zip(leaves(ys), leaves(y), strict=True):
-            if isinstance(stacked, torch.Tensor):
-                stacked[position] = leaf
-        return [position + positions.step, carry]
-
-    start = torch.full((), positions[1], device=leaves(rows)[0].device)
-    _, carry = current_scope().interpreter.while_loop(
-        lambda state: state[0] != positions.stop, advance, [start, carry]
-    )
-    return carry, ys

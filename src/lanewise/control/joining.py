@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +12,8 @@ from lanewise.control.numbers import Number
 from lanewise.core.agreement import regroup
 from lanewise.core.batched import Batched, dims_of
 from lanewise.core.cell import Cell
-from lanewise.core.lanes import Lanes
+from lanewise.core.interleaving import Interleaving
+from lanewise.core.lanes import Lanes, recording_grad
 from lanewise.core.reading import own, read
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor, make_tensor
@@ -26,35 +26,40 @@ class Arrival(NamedTuple):
     tree: Any
 
 
-def _born_in(cell: Cell, lanes: Lanes) -> bool:
-    return cell.scope is not None and cell.scope.lanes is lanes
+def _born_in(cell: Cell, *lanes: Any) -> bool:
+    return cell.scope is not None and cell.scope.lanes in lanes
 
 
-def _indexed_per_lane(tensor: Tensor, lanes: Lanes) -> bool:
+def _indexed_per_lane(tensor: Tensor, *lanes: Any) -> bool:
     """Whether one of its views took an argument that exists only in these lanes."""
     held = arguments_in([(view.args, view.kwargs) for view in tensor._views])
-    return lanes.dim in set(dims_of(held))
+    return any(dim._lanes in lanes for dim in dims_of(held))
 
 
-def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor) -> Any:
-    """A tree of ``lanes`` for ``heir = lanes.subset(kept)``; views of one cell stay so."""
-    scope = replace(current_scope(), lanes=heir, catching=True)
+def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> Any:
+    """A tree of ``lanes`` for an heir, as in ``Lanes.restrict``; views of one cell stay so."""
+    scope = current_scope().changed(lanes=heir, catching=True)
+    ending = (lanes,) if kept is not None else (lanes, lanes.parent)
     cells: dict[Cell, Cell] = {}
     tensors: dict[int, torch.Tensor] = {}
 
     def heir_of(cell: Cell) -> Cell:
         if cell not in cells:
-            cells[cell] = Cell(lanes.restrict(cell.value, heir, kept), scope)
+            value = lanes.restrict(lanes.read(cell), heir, kept)
+            if value is cell.value and kept is not None:  # or a sibling would see its writes
+                with recording_grad():
+                    value = value.packed()
+            cells[cell] = Cell(value, scope)
             for twin in cell.living_twins():
-                if not (isinstance(twin, Cell) and _born_in(twin, lanes)):
+                if not (isinstance(twin, Cell) and _born_in(twin, *ending)):
                     cells[cell].pair(twin)
                 elif twin in cells:
                     cells[cell].pair(cells[twin])
         return cells[cell]
 
     def move_tensor(tensor: Tensor) -> torch.Tensor:
-        local = _born_in(tensor._cell, lanes)
-        if tensor._views and _indexed_per_lane(tensor, lanes):
+        local = _born_in(tensor._cell, *ending)
+        if tensor._views and _indexed_per_lane(tensor, *ending):
             copy: Any = own(lanes.restrict(read(tensor, lanes), heir, kept), scope)
             copy._cell.entangle(heir_of(tensor._cell) if local else tensor._cell)
             return copy
@@ -70,17 +75,16 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor) -> Any:
         return copy
 
     def move(leaf: Any) -> Any:
-        if isinstance(leaf, Number):
+        if type(leaf) is Number:
             tensor = move(leaf.tensor)
             return leaf if tensor is leaf.tensor else Number(tensor)
-        if not isinstance(leaf, Tensor):
+        if type(leaf) is not Tensor:
             return leaf
         if id(leaf) not in tensors:
             tensors[id(leaf)] = move_tensor(leaf)
         return tensors[id(leaf)]
 
-    with torch.enable_grad():
-        return [map_leaves(move, item, reuse=True) for item in tree]
+    return [map_leaves(move, item, reuse=True) for item in tree]
 
 
 def join_arrivals(arrivals: Sequence[Arrival]) -> Any:
@@ -102,37 +106,33 @@ class _Joiner:
         self._sources = siblings[0].sources
         self._scope = current_scope()
         self._joined_from: dict[Cell, Cell] = {}
-        with no_torch_function():
-            self._rows = torch.cat([lanes.rows for lanes in siblings])
-            self._origins = torch.empty_like(self._rows)
-            self._origins[self._rows] = torch.arange(len(self._rows), device=self._rows.device)
+        self._interleaved = Interleaving([lanes.rows for lanes in siblings])
 
     def regroup(self) -> None:
         with no_torch_function():
             numbers = [torch.full_like(lanes.rows, k) for k, lanes in enumerate(self._siblings)]
-            marks = self._unflattened(torch.cat(numbers))
+            marks = self._unflattened(numbers)
             regroup(Batched(marks, self._sources), "paths give values that cannot be merged")
 
-    def _unflattened(self, pieces: torch.Tensor) -> torch.Tensor:
-        ordered = pieces.index_select(0, self._origins.to(pieces.device))
-        return ordered.unflatten(0, [dim.size for dim in self._sources])
+    def _unflattened(self, pieces: list[torch.Tensor]) -> torch.Tensor:
+        return self._interleaved(pieces).unflatten(0, [dim.size for dim in self._sources])
 
     def join(self, options: Sequence[Any], like: Like) -> torch.Tensor:
-        pairs = [(o, lanes) for o, lanes in zip(options, self._siblings, strict=True)]
+        pairs = list(zip(options, self._siblings, strict=True))
         given = [(option, lanes) for option, lanes in pairs if option is not UNSET]
         first = given[0][0]
         if all(option is first and self._outlives(option, lanes) for option, lanes in given):
             return first
-        device = like.device or self._rows.device
         with no_torch_function(), torch.enable_grad():
+            device = like.device or self._siblings[0].rows.device
             values = [_value_in(option, lanes, like, device) for option, lanes in pairs]
             flats = {lanes.dim for lanes in self._siblings}
-            others = tuple(dim for dim in dims_of(values) if dim not in flats)
+            others = tuple({dim: None for x in values for dim in x.dims if dim not in flats})
             pieces = [
                 value.expanded((lanes.dim, *others))
                 for value, lanes in zip(values, self._siblings, strict=True)
             ]
-            data = self._unflattened(torch.cat(pieces))
+            data = self._unflattened(pieces)
             joined: Any = own(Batched(data, (*self._sources, *others)), self._scope)
         for option, lanes in given:
             self._note_alias(joined._cell, option, lanes)
@@ -164,4 +164,6 @@ def _value_in(option: Any, lanes: Lanes, like: Like, device: torch.device) -> Ba
         number = torch.full((), 0 if option is UNSET else option, dtype=like.dtype, device=device)
         return Batched(number.expand(like.shape), ())
     value = read(option, lanes) if isinstance(option, Tensor) else Batched(option, ())
+    if value.dtype is like.dtype and value.device == device:
+        return value
     return Batched(value.data.to(device, like.dtype), value.dims)

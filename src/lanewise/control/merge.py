@@ -10,7 +10,7 @@ import torch
 
 from lanewise.control.numbers import DTYPE_OF, Number
 from lanewise.core.stand_in import StandIn
-from lanewise.core.trees import check_depth, take_apart
+from lanewise.core.trees import LEAF_TYPES, check_depth, children_like, take_apart
 
 
 class _Unset:
@@ -20,6 +20,7 @@ class _Unset:
 
 # Stands for a tree that its lanes will never read, so it merges with anything.
 UNSET: Any = _Unset()
+LEAF_TYPES.update((_Unset, Number))
 
 Scalar = bool | int | float
 
@@ -86,15 +87,14 @@ class _Merger:
         if parts is None:
             return self._merge_leaves(options, given, path)
         check_depth(depth)
-        children: list[dict[Any, Any]] = [{} for _ in options]
+        rows: list[Any] = [[UNSET] * len(parts.keys)] * len(options)
         for k in given:
-            other = take_apart(options[k]) if type(options[k]) is type(model) else None
-            if other is None or set(other.keys) != set(parts.keys):
+            rows[k] = children_like(options[k], model, parts)
+            if rows[k] is None:
                 raise Mismatch(path, given[0], k, options)
-            children[k] = dict(zip(other.keys, other.children, strict=True))
         merged = [
-            self.merge([c.get(key, UNSET) for c in children], path + parts.path_to(key), depth + 1)
-            for key in parts.keys
+            self.merge(column, path + parts.path_to(key), depth + 1)
+            for key, column in zip(parts.keys, zip(*rows, strict=True), strict=True)
         ]
         if all(new is old for new, old in zip(merged, parts.children, strict=True)):
             return model

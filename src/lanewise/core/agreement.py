@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 
 from lanewise.core.batched import Batched
 from lanewise.core.dim import Dim
+from lanewise.core.errors import Untraceable
 from lanewise.core.frame import Frame
 from lanewise.core.lanes import roots_of, spread
 from lanewise.core.scope import current_scope
@@ -85,6 +87,16 @@ def _classes(rows: torch.Tensor) -> list[torch.Tensor]:
     flat = rows.shape[1] == 1
     labels = rows[:, 0] if flat else rows.unique(dim=0, return_inverse=True)[1]
     return [labels.cpu()]
+
+
+def refuse_batching(reason: str, dims: Sequence[Dim] | None = None) -> NoReturn:
+    """Leaves the code to whoever can run it unbatched: the caller of a trace, or a vmap over
+    ``dims``, by default any that is running. Failing both, it is an error."""
+    scope = current_scope()
+    if scope.interpreter.recording:
+        raise Untraceable(reason)
+    go_lane_by_lane(scope.lane_dims() if dims is None else dims, reason)
+    raise RuntimeError(reason)
 
 
 def go_lane_by_lane(dims: Sequence[Dim], reason: str) -> None:

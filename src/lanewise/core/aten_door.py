@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.composites import opened
 from lanewise.core.errors import Untraceable
 from lanewise.core.registry import Op, op_of
@@ -42,10 +42,8 @@ def belongs_to_transform(args: tuple, kwargs: dict[str, Any]) -> bool:
 
 def leave_to_the_loop(what: str) -> None:
     """For what cannot be batched under a transform. Returns if there are no lanes."""
-    if dims := current_scope().lane_dims():
-        reason = f"{what} inside a torch.func transform; {_REMEDY}"
-        go_lane_by_lane(dims, reason)
-        raise RuntimeError(reason)
+    if current_scope().lane_dims():
+        refuse_batching(f"{what} inside a torch.func transform; {_REMEDY}")
 
 
 def step_aside(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -97,5 +95,6 @@ def _without_history(result: Any) -> Any:
         return result
     value = result._value
     twin = make_wrapper(Tensor, value.shape, value.strides, dtype=value.dtype, device=value.device)
-    vars(twin).update(vars(result))
+    for name in Tensor.__slots__:
+        setattr(twin, name, getattr(result, name))
     return twin

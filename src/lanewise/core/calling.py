@@ -65,7 +65,9 @@ def call(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         values = [operands.unwrap(arg) for arg in args]
         options = {key: operands.unwrap(arg) for key, arg in kwargs.items()} if kwargs else kwargs
         if op.random:
-            dims = dims_drawn_along(scope, op.name)
+            dims = dims_drawn_along(
+                scope, "dropout or a draw in place" if op.primitive else op.name
+            )
             check_repeatable(scope, dims, [value for _, value in operands.pairs])
             drawn = _run(op, func, [dims, *values], options, scope)
             result = (

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import inspect
 import sys
-from dataclasses import replace
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 from weakref import ref
@@ -18,7 +17,7 @@ import torch
 from torch.utils import checkpoint
 
 from lanewise.core import reading, tensor
-from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched, dims_of
 from lanewise.core.cell import Cell
 from lanewise.core.dispatch import entering
@@ -94,8 +93,7 @@ class _Application:
                 self.anchors[k] = _anchored(value)
 
     def _refuse(self, reason: str) -> NoReturn:
-        go_lane_by_lane(self.dims, reason)
-        raise RuntimeError(reason)
+        refuse_batching(reason, self.dims)
 
     def made_node(self, node: Any) -> bool:
         function = getattr(node, "_forward_cls", None)
@@ -152,7 +150,7 @@ class _Backward:
         self.input_dims = {k: anchor.dims for k, anchor in call.anchors.items()}
 
     def __call__(self, outputs: tuple, cotangents: tuple) -> list[torch.Tensor | None]:
-        token = ambient.set(replace(self.scope, functorch_level=sys.maxsize))
+        token = ambient.set(self.scope.changed(functorch_level=sys.maxsize))
         saved = zip(self.positions, outputs, self.output_dims, strict=True)
         self.node.lanewise_outputs = {k: Batched(data, dims) for k, data, dims in saved}
         try:

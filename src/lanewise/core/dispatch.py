@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from contextlib import nullcontext
 from types import FunctionType
 from typing import Any
 
@@ -29,18 +29,23 @@ from lanewise.core.trees import arguments_in
 _all_ordinary = frozenset(
     {Tensor, torch.Tensor, torch.nn.Parameter, int, float, bool, type(None)}
 ).issuperset
+_NO_MODE = nullcontext()
 
 
-def dispatch(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+def dispatch(func: Any, args: tuple, kwargs: dict[str, Any], mode: Any = _NO_MODE) -> Any:
+    """``mode`` brought the call. Torch has taken it off, but it must catch the calls that this one
+    is rewritten as."""
     op = known_op(func) or op_of(func)
     if transforms_are_running():
         if belongs_to_transform(args, kwargs):
-            return step_aside(op, func, args, kwargs)
+            with mode:
+                return step_aside(op, func, args, kwargs)
     elif op.shortcut and not kwargs and not (scope := current_scope()).interpreter.recording:
         if (result := op.shortcut(scope, func, args)) is not None:
             return result
     if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
-        result = _lowered(op, func, args, kwargs)
+        with mode:
+            result = _lowered(op, func, args, kwargs)
         if result is not NotImplemented:
             return result
     return current_scope().interpreter.call(op, func, args, kwargs)
@@ -91,21 +96,7 @@ class _Catcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        op, kwargs = op_of(func), kwargs or {}
-        if transforms_are_running():
-            if belongs_to_transform(args, kwargs):
-                with self:
-                    return step_aside(op, func, args, kwargs)
-        elif op.shortcut and not kwargs and not (scope := current_scope()).interpreter.recording:
-            if (result := op.shortcut(scope, func, args)) is not None:
-                return result
-        if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
-            # Torch takes the mode off while it runs, but a lowering's calls must be caught too.
-            with self:
-                result = _lowered(op, func, args, kwargs)
-            if result is not NotImplemented:
-                return result
-        return current_scope().interpreter.call(op, func, args, kwargs)
+        return dispatch(func, args, kwargs or {}, self)
 
 
 def has_foreign_modes() -> bool:
@@ -125,11 +116,11 @@ class entering:
         outer, level = current_scope(), functorch_level()
         if level > outer.functorch_level:
             leave_to_the_loop("a vmap or a branch starts")
-        self._scope = replace(outer, catching=True, functorch_level=level, **changes)
+        self._scope = outer.changed(catching=True, functorch_level=level, **changes)
 
     def __enter__(self) -> Scope:
         self._token = ambient.set(self._scope)
-        caught = any(isinstance(mode, _Catcher) for mode in function_modes())
+        caught = _Catcher in map(type, function_modes())
         self._mode = None if caught else _Catcher().__enter__()
         return self._scope
 

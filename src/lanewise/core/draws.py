@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched, as_batched, dims_of, same_dims
 from lanewise.core.dim import Dim
 from lanewise.core.lanes import roots_of, spread
@@ -20,7 +20,6 @@ from lanewise.core.torch_private import is_checkpointing
 
 
 def refused_draw(name: str) -> RuntimeError:
-    name = "dropout or a draw in place" if name.startswith("lanewise.") else name
     return RuntimeError(
         f"{name} draws random numbers inside a vmap with randomness='error'; pass "
         "randomness='different' for a draw in each lane, or 'same' for one that all share"
@@ -41,9 +40,7 @@ def check_repeatable(scope: Scope, dims: tuple[Dim, ...], operands: list[Any]) -
     if not scope.frames or not is_checkpointing():
         return
     if any(frame.replay for frame in scope.frames) or not same_dims(dims, dims_of(operands)):
-        reason = "checkpoint could not repeat this draw; draw outside it, or with rand_like"
-        go_lane_by_lane(scope.lane_dims(), reason)
-        raise RuntimeError(reason)
+        refuse_batching("checkpoint could not repeat this draw; draw outside it, or with rand_like")
 
 
 def remembered(draw: Any, scope: Scope) -> Any:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -17,6 +18,14 @@ if TYPE_CHECKING:
     from lanewise.core.cell import Cell
 
 
+_AS_IT_IS = nullcontext()
+
+
+def recording_grad() -> AbstractContextManager[Any]:
+    """For copies of lanes, which may be used again under another grad mode."""
+    return _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad()
+
+
 class Lanes:
     """Some ``rows`` of the row-major grid that ``sources`` span.
 
@@ -27,13 +36,11 @@ class Lanes:
     def __init__(self, parent: Lanes | None, sources: tuple[Dim, ...], rows: torch.Tensor) -> None:
         self.parent = parent
         self.sources = sources
-        self.rows = rows
         self.roots: tuple[Dim, ...] = roots_of(sources)
-        self.dim = Dim(f"live({', '.join(dim.name for dim in self.roots)})", rows.shape[0])
+        self.hidden: frozenset[Dim] = frozenset(sources).union(parent.hidden if parent else ())
+        self.rows = rows
+        self.dim = Dim(f"live({', '.join([dim.name for dim in self.roots])})", rows.numel())
         self.dim._lanes = self
-        self.hidden: frozenset[Dim] = frozenset(sources) | (
-            parent.hidden if parent else frozenset()
-        )
         self._positions: dict[Dim, torch.Tensor] = {}
         self._gathers: WeakKeyDictionary[Cell, tuple[tuple[int, int], Batched]] = (
             WeakKeyDictionary()
@@ -65,8 +72,9 @@ class Lanes:
         """A copy of the live lanes of the value, or itself if it is the same in all of them."""
         if self.hidden.isdisjoint(value.dims):
             return value
-        # Whatever the grad mode, since the copy may be used again under another.
-        with torch.enable_grad():
+        with recording_grad():
+            if len(value.dims) == 1:
+                return take_lanes(value, [self.positions(value.dims[0])], self.dim)
             return take_lanes(*self._addressed(value), self.dim)
 
     def scatter(self, live: Batched, home: Batched) -> None:
@@ -80,7 +88,7 @@ class Lanes:
         if self.hidden.isdisjoint(value.dims):
             return value
         cell.gathered = True
-        stamp = (cell.version, write_count(value.data))
+        stamp = _stamp_of(cell)
         known = self._gathers.get(cell)
         if known is None or known[0] != stamp:
             # Through the parent's small copy: the gradient of a gather is as large as its source.
@@ -90,21 +98,29 @@ class Lanes:
 
     def subset(self, kept: torch.Tensor) -> Lanes:
         """Siblings of these lanes, made of those at positions ``kept``."""
-        return Lanes(self.parent, self.sources, self.rows[kept])
+        return Lanes(self.parent, self.sources, self.rows.index_select(0, kept))
 
-    def hand_over(self, heir: Lanes, kept: torch.Tensor) -> None:
-        """Gives what was gathered so far to ``heir = self.subset(kept)``."""
-        with torch.enable_grad():
-            for cell, (stamp, value) in list(self._gathers.items()):
-                if stamp[0] == cell.version:
-                    heir._gathers[cell] = (stamp, self.restrict(value, heir, kept))
+    def hand_over(self, heir: Lanes, kept: torch.Tensor | None) -> None:
+        """Gives what was gathered so far to an heir, as in ``restrict``."""
+        elder = self if kept is not None else self.parent
+        assert elder is not None
+        for cell, (stamp, _) in list(elder._gathers.items()):
+            if stamp == _stamp_of(cell):
+                heir._gathers[cell] = (stamp, self.restrict(self.read(cell), heir, kept))
         self.forget()
+        elder.forget()
 
-    def restrict(self, value: Batched, heir: Lanes, kept: torch.Tensor) -> Batched:
-        """A value of these lanes, as a value of ``heir = self.subset(kept)``."""
-        if not any(dim is self.dim for dim in value.dims):
+    def restrict(self, value: Batched, heir: Lanes, kept: torch.Tensor | None) -> Batched:
+        """A value of these lanes, as one of ``heir = self.subset(kept)``. With None the heir is
+        the same lanes, as a subset of their parent."""
+        if self.dim not in set(value.dims):
             return value
-        return take_lanes(value.leading([self.dim]), [kept.to(value.device)], heir.dim)
+        with recording_grad():
+            if value.dims[0] is not self.dim:
+                value = value.leading([self.dim])
+            if kept is None:
+                return Batched(value.data, (heir.dim, *value.dims[1:]))
+            return take_lanes(value, [kept], heir.dim)
 
     def forget(self) -> None:
         self._gathers.clear()
@@ -124,6 +140,10 @@ class Lanes:
         return ", ".join(f"{dim}={int(self.positions(dim)[0])}" for dim in self.roots)
 
 
+def _stamp_of(cell: Cell) -> tuple[int, int]:
+    return cell.version, write_count(cell.value.data)
+
+
 def take_lanes(value: Batched, index: Sequence[torch.Tensor], dim: Dim) -> Batched:
     """Replaces the leading dims by ``dim``, keeping the order of each lane's strides."""
     data, count = value.data, len(index)
@@ -132,7 +152,11 @@ def take_lanes(value: Batched, index: Sequence[torch.Tensor], dim: Dim) -> Batch
     order = None if data.is_contiguous() else value.memory_order()
     if order is not None:
         data = data.permute(order)
-    data = data.index_select(0, index[0]) if count == 1 else data[tuple(index)].contiguous()
+    if count > 1:
+        data = data[tuple(index)].contiguous()
+    else:
+        rows = index[0]
+        data = data.index_select(0, rows if rows.is_cpu and data.is_cpu else rows.to(data.device))
     if order is not None:
         data = data.permute([0, *(axis - count + 1 for axis in inverse_of(order)[count:])])
     return Batched(data, (dim, *value.dims[count:]))

@@ -3,64 +3,41 @@
 from __future__ import annotations
 
 import array
-import copy
 import dis
 import functools
 import io
 import os
-import site
 import sys
-import sysconfig
 from collections import Counter, deque
-from collections.abc import Collection, Iterable, Iterator, Sequence, Set
-from operator import is_
+from collections.abc import Collection, Iterable, Iterator, Set
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from lanewise.core.authorship import is_foundation, is_users, package_of
 from lanewise.core.dim import Dim
+from lanewise.core.holders import (
+    AttributesHolder,
+    CellsHolder,
+    DictHolder,
+    GlobalsHolder,
+    Holder,
+    ListHolder,
+    OpaqueHolder,
+    Slot,
+    content_of,
+)
 from lanewise.core.torch_private import global_module_hooks
 
 MAX_VALUES = 200_000
 
-MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
 
-_FOUNDATIONS = ("torch", "numpy", "lanewise")
-_INSTALLED = tuple(
-    os.path.join(folder, "")
-    for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.USER_SITE)
-    if folder
-)
 # Where the foundations' objects hold the user's settings.
 _DATA = ("argparse", "collections", "configparser", "torch.distributions", "torch.optim")
 _LOOKUPS = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device})
-
-
-def package_of(module_name: str | None) -> str:
-    return (module_name or "").partition(".")[0]
-
-
-def is_foundation(module_name: str | None) -> bool:
-    """Whether the module is part of Python, torch, NumPy or Lanewise."""
-    package = package_of(module_name)
-    if package not in sys.stdlib_module_names:
-        return package in _FOUNDATIONS
-    return not _lies_outside(getattr(sys.modules.get(package), "__file__", None))
-
-
-def _lies_outside(filename: str | None) -> bool:
-    return bool(filename) and not filename.startswith(_INSTALLED)  # type: ignore[union-attr]
-
-
-def is_users(module_name: str | None, packages: Collection[str] = ()) -> bool:
-    """Whether the module is not an installed library, or is in one of these packages."""
-    if is_foundation(module_name):
-        return False
-    filename = getattr(sys.modules.get(module_name or ""), "__file__", None)
-    return not filename or _lies_outside(filename) or package_of(module_name) in packages
 
 
 @functools.lru_cache(maxsize=4096)
@@ -74,144 +51,6 @@ def _imports_in(code: CodeType) -> tuple[str, ...]:
     own = [step.argval for step in dis.get_instructions(code) if step.opname == "IMPORT_NAME"]
     inner = (_imports_in(const) for const in code.co_consts if isinstance(const, CodeType))
     return sum(inner, tuple(own))
-
-
-def content_of(cell: CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:
-        return MISSING
-
-
-def fill(cell: CellType, value: Any) -> None:
-    if value is MISSING:
-        del cell.cell_contents
-    else:
-        cell.cell_contents = value
-
-
-class Holder:
-    """Something mutable. The first ``len(labels)`` of its contents can be replaced one by one."""
-
-    def __init__(self, owner: Any, labels: Sequence[Any]) -> None:
-        self.owner, self.labels = owner, labels
-        self.saved = self.contents()
-
-    def contents(self) -> Sequence[Any]:
-        raise NotImplementedError
-
-    def put(self, position: int, value: Any) -> None:
-        self.owner[self.labels[position]] = value
-
-    def is_unchanged(self) -> bool:
-        now = self.contents()
-        return len(now) == len(self.saved) and all(map(is_, now, self.saved))
-
-    def keeps_form(self) -> bool:
-        return len(self.contents()) == len(self.saved)
-
-    def restore(self) -> None:
-        for position, (now, saved) in enumerate(zip(self.contents(), self.saved, strict=True)):
-            if now is not saved:
-                self.put(position, saved)
-
-
-class _Dict(Holder):
-    def contents(self) -> Sequence[Any]:
-        return *self.owner.values(), *self.owner
-
-    def keeps_form(self) -> bool:
-        return list(self.owner) == self.labels
-
-    def restore(self) -> None:
-        self.owner.clear()
-        self.owner.update(dict(zip(self.labels, self.saved, strict=False)))
-
-
-class _List(Holder):
-    def contents(self) -> Sequence[Any]:
-        return tuple(self.owner)
-
-    def restore(self) -> None:
-        self.owner.clear()
-        self.owner.extend(self.saved)
-
-
-class _Globals(Holder):
-    def contents(self) -> Sequence[Any]:
-        get = self.owner.get
-        return [get(name, MISSING) for name in self.labels]
-
-    def put(self, position: int, value: Any) -> None:
-        self.owner[self.labels[position]] = value
-        if value is MISSING:
-            del self.owner[self.labels[position]]
-
-
-class _Cells(Holder):
-    def contents(self) -> Sequence[Any]:
-        return [content_of(cell) for cell in self.owner]
-
-    def put(self, position: int, value: Any) -> None:
-        fill(self.owner[position], value)
-
-
-class _Attributes(Holder):
-    def contents(self) -> Sequence[Any]:
-        if isinstance(self.owner, type):
-            return [vars(self.owner).get(name, MISSING) for name in self.labels]
-        return [getattr(self.owner, name, MISSING) for name in self.labels]
-
-    def put(self, position: int, value: Any) -> None:
-        if value is MISSING:
-            delattr(self.owner, self.labels[position])
-        else:
-            setattr(self.owner, self.labels[position], value)
-
-
-class _Opaque(Holder):
-    """A set or a buffer, which is compared as a whole."""
-
-    def __init__(self, owner: Any) -> None:
-        super().__init__(owner, ())
-        self._copy = copy.copy(owner)
-
-    def contents(self) -> Sequence[Any]:
-        return ()
-
-    def is_unchanged(self) -> bool:
-        now, then = self.owner, self._copy
-        if isinstance(now, np.ndarray):
-            return now.shape == then.shape and now.tobytes() == then.tobytes()
-        return bool(now == then)
-
-    keeps_form = is_unchanged
-
-    def restore(self) -> None:
-        if isinstance(self.owner, set):
-            self.owner.clear()
-            self.owner.update(self._copy)
-        else:
-            self.owner[:] = self._copy
-
-
-class Slot(NamedTuple):
-    holder: Holder
-    position: int
-
-    @property
-    def label(self) -> Any:
-        return self.holder.labels[self.position]
-
-    @property
-    def saved(self) -> Any:
-        return self.holder.saved[self.position]
-
-    def get(self) -> Any:
-        return self.holder.contents()[self.position]
-
-    def put(self, value: Any) -> None:
-        self.holder.put(self.position, value)
 
 
 class Snapshot:
@@ -306,7 +145,7 @@ class Snapshot:
                 self._modules.append(item)
         elif isinstance(item, type):
             if is_users(item.__module__, self._packages):
-                self._hold(_Attributes(item, [n for n in vars(item) if n != "__slotnames__"]))
+                self._hold(AttributesHolder(item, [n for n in vars(item) if n != "__slotnames__"]))
                 self._follow(item.__bases__)
         elif isinstance(item, Dim):
             self.dims.add(item)
@@ -333,9 +172,9 @@ class Snapshot:
             self._follow([content_of(cell) for cell in fresh.values()])
             return
         if fresh:
-            self._hold(_Cells(list(fresh.values()), list(fresh)))
+            self._hold(CellsHolder(list(fresh.values()), list(fresh)))
         if function.__defaults__ or function.__kwdefaults__:
-            self._hold(_Attributes(function, ["__defaults__", "__kwdefaults__"]))
+            self._hold(AttributesHolder(function, ["__defaults__", "__kwdefaults__"]))
         names = _names_in(function.__code__)
         self._names.update(dict.fromkeys(names))
         namespace = function.__globals__
@@ -364,7 +203,7 @@ class Snapshot:
         watched = self._watched_names.setdefault(id(namespace), set())
         if fresh := [name for name in names if name not in watched]:
             watched.update(fresh)
-            self._hold(_Globals(namespace, fresh))
+            self._hold(GlobalsHolder(namespace, fresh))
 
     def _visit_contents(self, item: Any) -> None:
         if isinstance(item, tuple | frozenset):
@@ -372,13 +211,13 @@ class Snapshot:
         elif isinstance(item, dict | list | set | deque) and not item:
             self._empty.append(item)
         elif isinstance(item, dict):
-            self._hold(_Dict(item, list(item)))
+            self._hold(DictHolder(item, list(item)))
         elif isinstance(item, list | deque):
-            self._hold(_List(item, range(len(item))))
+            self._hold(ListHolder(item, range(len(item))))
         elif isinstance(item, set | bytearray | array.array | np.ndarray):
             self._room -= item.size // 64 if isinstance(item, np.ndarray) else len(item) // 64
             if self._room > 0:
-                self.holders.append(_Opaque(item))
+                self.holders.append(OpaqueHolder(item))
         elif isinstance(item, Iterator) and not isinstance(item, io.IOBase):
             self.iterators.append(item)
 
@@ -395,4 +234,4 @@ class Snapshot:
         declared = (vars(base).get("__slots__", ()) for base in kind.__mro__)
         names = [n for group in declared for n in ([group] if type(group) is str else group)]
         if names := [name for name in names if not name.startswith("__")]:
-            self._hold(_Attributes(item, names))
+            self._hold(AttributesHolder(item, names))

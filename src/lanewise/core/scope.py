@@ -61,6 +61,20 @@ class Scope:
     functorch_level: int = 0
     mapped: frozenset[Dim] = frozenset()  # those that a structured function's arguments came with
 
+    def changed(self, **changes: Any) -> Scope:
+        """``dataclasses.replace``, in a fifth of the time."""
+        scope = Scope(
+            self.interpreter,
+            self.lanes,
+            self.frames,
+            self.catching,
+            self.functorch_level,
+            self.mapped,
+        )
+        for name, value in changes.items():
+            setattr(scope, name, value)
+        return scope
+
     def repeats_along(self, dim: Dim) -> bool:
         """Whether each lane of a dim of the user's has its own copy of what is made here."""
         return dim in self.mapped or (self.lanes is not None and dim in self.lanes.hidden)

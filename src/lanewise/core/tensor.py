@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
@@ -22,6 +22,8 @@ on_made_in_forward: Any = None  # set by custom_functions
 class Tensor(torch.Tensor):
     """A tensor with first-class dims. Its shape counts positional axes only."""
 
+    __slots__ = ("_applications", "_cell", "_form", "_lanes", "_stamp", "_value", "_views")
+
     # A cell and a chain of views say what the tensor is. _value caches the outcome: it holds while
     # _lanes are the live lanes and _stamp is the cell's version.
     _cell: Cell
@@ -30,9 +32,9 @@ class Tensor(torch.Tensor):
     _lanes: Lanes | None
     _stamp: int
     _form: tuple[torch.Size, torch.dtype, torch.device]  # asking the data would call our mode
-    _applications: tuple = ()  # the autograd.Functions whose output this may be
+    _applications: tuple  # the autograd.Functions whose output this may be
 
-    _dispatch: Callable[[Any, tuple, dict[str, Any]], Any]
+    _dispatch: ClassVar[Callable[[Any, tuple, dict[str, Any]], Any]]
 
     @classmethod
     def __torch_function__(
@@ -107,7 +109,7 @@ def make_tensor(value: Any, cell: Cell, views: tuple[View, ...], lanes: Lanes | 
     tensor = make_wrapper(
         Tensor, shape, strides, None, None, dtype, torch.strided, device, False, data.requires_grad
     )
-    tensor._form = shape, dtype, device
+    tensor._form, tensor._applications = (shape, dtype, device), ()
     tensor._cell, tensor._views, tensor._value = cell, views, value
     tensor._lanes, tensor._stamp = lanes, cell.version
     if not forward_grad_enabled() and not torch.is_inference_mode_enabled():

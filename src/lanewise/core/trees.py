@@ -3,14 +3,17 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from operator import is_
 from typing import Any, NamedTuple
 
 import torch
 
+from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import pytree_nodes
 
 MAX_DEPTH = 100
-_LEAVES = frozenset({bool, int, float, str, type(None), torch.Size})
+# Known at a glance to be leaves. Higher layers add theirs.
+LEAF_TYPES = {bool, int, float, str, type(None), torch.Size, torch.Tensor, Tensor}
 
 
 class Branching(NamedTuple):
@@ -28,7 +31,7 @@ class Branching(NamedTuple):
 def take_apart(node: Any) -> Branching | None:
     """The parts of a container, or None for a leaf."""
     kind = type(node)
-    if kind in _LEAVES or isinstance(node, torch.Tensor):
+    if kind in LEAF_TYPES or isinstance(node, torch.Tensor):
         return None
     if kind is tuple or kind is list:
         return Branching(range(len(node)), node, kind)
@@ -52,6 +55,15 @@ def take_apart(node: Any) -> Branching | None:
         children = [getattr(node, name) for name in names]
         return Branching(names, children, lambda new: _object_like(node, names, new), named=True)
     return None
+
+
+def children_like(node: Any, model: Any, parts: Branching) -> Sequence[Any] | None:
+    """The children of a node in the order of the model's ``parts``; None if it has other keys."""
+    other = take_apart(node) if type(node) is type(model) else None
+    if other is None or other.keys == parts.keys:
+        return other and other.children
+    by_key = dict(zip(other.keys, other.children, strict=True))
+    return [by_key[key] for key in parts.keys] if by_key.keys() == set(parts.keys) else None
 
 
 def _dict_like(model: dict, keys: Sequence[Any], values: Sequence[Any]) -> dict:
@@ -79,12 +91,14 @@ def check_depth(depth: int) -> None:
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, *, reuse: bool = False, depth: int = 0) -> Any:
     """The tree with ``fn`` applied to each leaf. ``reuse`` keeps containers that did not change."""
-    parts = take_apart(tree)
-    if parts is None:
+    if type(tree) in LEAF_TYPES or (parts := take_apart(tree)) is None:
         return fn(tree)
     check_depth(depth)
-    children = [map_leaves(fn, child, reuse=reuse, depth=depth + 1) for child in parts.children]
-    if reuse and all(new is old for new, old in zip(children, parts.children, strict=True)):
+    children = [
+        fn(x) if type(x) in LEAF_TYPES else map_leaves(fn, x, reuse=reuse, depth=depth + 1)
+        for x in parts.children
+    ]
+    if reuse and all(map(is_, children, parts.children)):
         return tree
     return parts.rebuild(children)
 

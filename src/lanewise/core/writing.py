@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell, View
 from lanewise.core.dim import Dim
@@ -33,8 +33,7 @@ def write(
     lanes = scope.lanes
     check_in_scope(cell.value, lanes)
     if cell.twins:
-        go_lane_by_lane(scope.lane_dims(), ALIASED)
-        raise RuntimeError(ALIASED)
+        refuse_batching(ALIASED)
     home = cell.scope.lanes if cell.scope else None
     if lanes is not None and lanes is not home:
         varying = [*varying, lanes.dim]

@@ -1,11 +1,11 @@
 """Torch's own autograd calls, on Tensors."""
 
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
-from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched, dims_of
 from lanewise.core.cell import Cell
 from lanewise.core.dim import Dim
@@ -18,14 +18,6 @@ from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import is_wrapped, no_torch_function, unwrapped, vmap_without_loops
 from lanewise.ops.layout import folded, unfolded
 from lanewise.ops.products import Product
-
-
-def _refuse(reason: str) -> NoReturn:
-    scope = current_scope()
-    if scope.interpreter.recording:
-        raise Untraceable(reason)
-    go_lane_by_lane(scope.lane_dims(), reason)
-    raise RuntimeError(reason)
 
 
 def _refuse_recording(what: str) -> None:
@@ -58,7 +50,7 @@ def _data(_: Any, tensor: torch.Tensor) -> Any:
 @lowering("data=")
 def _set_data(_: Any, tensor: torch.Tensor, data: torch.Tensor) -> Any:
     if isinstance(tensor, Tensor) or isinstance(data, Tensor):
-        _refuse("assigning to .data has no batched form; use copy_ under torch.no_grad()")
+        refuse_batching("assigning to .data has no batched form; use copy_ under torch.no_grad()")
     return NotImplemented
 
 
@@ -91,7 +83,7 @@ def _grad(func: Any, tensor: torch.Tensor) -> Any:
 @lowering("grad=", "retain_grad", "register_hook", "register_post_accumulate_grad_hook")
 def _with_state(func: Any, tensor: torch.Tensor, *args: Any) -> Any:
     if any(isinstance(arg, Tensor) for arg in (tensor, *args)):
-        _refuse(f"{op_of(func).name} acts on one lane's gradient; use lw.grad or lw.vjp")
+        refuse_batching(f"{op_of(func).name} acts on one lane's gradient; use lw.grad or lw.vjp")
     _refuse_recording(op_of(func).name)
     with no_torch_function():
         return func(tensor, *args)
@@ -110,7 +102,9 @@ def _cotangents(outputs: Sequence[torch.Tensor], given: Any) -> list[Batched]:
 @lowering("backward", torch.autograd.backward)
 def _backward(func: Any, tensors: Any, *args: Any, **kwargs: Any) -> None:
     if current_scope().lane_dims() or current_scope().interpreter.recording:
-        _refuse("backward() adds to .grad one example at a time; use lw.grad, or call it outside")
+        refuse_batching(
+            "backward() adds to .grad one example at a time; use lw.grad, or call it outside"
+        )
     outputs = [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
     given = (
         kwargs.pop("gradient", None) if "gradient" in kwargs else kwargs.pop("grad_tensors", None)
@@ -152,7 +146,7 @@ def pulled_back(
     own = scope.visible(dims_of(inputs))
     extra = tuple(dim for dim in dims_of(cotangents) if dim not in set(own))
     if not set(roots_of(extra)).isdisjoint(roots_of(own)):
-        _refuse("a cotangent is used in a branch that its function was not; move it out")
+        refuse_batching("a cotangent is used in a branch that its function was not; move it out")
     with no_torch_function():
         with torch.enable_grad():
             roots = [output.expanded(own) for output in outputs]
@@ -201,8 +195,8 @@ def _autograd_grad(
     values, sources = list(map(value_of, outputs)), list(map(differentiable_value, inputs))
     known = [source for source in sources if source is not None]
     if len(known) < len(sources) or options.get("is_grads_batched"):
-        _refuse("torch.autograd.grad cannot follow this input; use lw.grad or lw.vjp")
+        refuse_batching("torch.autograd.grad cannot follow this input; use lw.grad or lw.vjp")
     lanes: set[frozenset[Dim]] = {frozenset(roots_of(source.dims)) for source in known}
     if len(lanes) > 1 or not covers(known, values):
-        _refuse("torch.autograd.grad is asked about a tensor that lanes share; use lw.grad")
+        refuse_batching("torch.autograd.grad is asked about a tensor that lanes share; use lw.grad")
     return tuple(pulled_back(values, known, _cotangents(outputs, grad_outputs), **options))

@@ -42,10 +42,11 @@ def _matrix_product(
     """The plainest case, for which einsum would cost more than a small product does."""
     if not len(of_a) == len(of_b) == len(output) == 2:
         return None
-    rows, columns = ({label: axis for axis, label in enumerate(x)} for x in (of_a, of_b))
-    if output[0] not in rows or output[1] not in columns or set(rows) ^ set(columns) != set(output):
+    left, right = {of_a[0]: 0, of_a[1]: 1}, {of_b[0]: 0, of_b[1]: 1}
+    row, column = left.pop(output[0], None), right.pop(output[1], None)
+    if row is None or column is None or left.keys() != right.keys():
         return None
-    return (a.t() if rows[output[0]] else a) @ (b if columns[output[1]] else b.t())
+    return torch.mm(a.t() if row else a, b if column else b.t())
 
 
 def _is_nan(terms: Sequence[Term], output: Sequence[Hashable]) -> torch.Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched
 from lanewise.core.reading import repack, value_of
 from lanewise.core.registry import lowering, rule, shortcut
@@ -55,6 +55,4 @@ def _of_data(func: Any, value: Batched, *args: Any, **kwargs: Any) -> Any:
     *"data_ptr untyped_storage storage _typed_storage __dlpack__ set_ is_set_to as_strided_".split()
 )
 def _of_memory(func: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-    reason = f"{func.__name__} needs one lane's memory; use torch ops on the tensor instead"
-    go_lane_by_lane(current_scope().lane_dims(), reason)
-    raise RuntimeError(reason)
+    refuse_batching(f"{func.__name__} needs one lane's memory; use torch ops on the tensor instead")

@@ -8,11 +8,8 @@ import torch
 from lanewise.core import primitives
 from lanewise.core.dim import Dim
 from lanewise.core.dispatch import dispatch
-from lanewise.core.registry import op_of
-from lanewise.core.scope import ROOT, current_scope
 from lanewise.core.stand_in import StandIn
 from lanewise.core.tensor import Tensor
-from lanewise.core.torch_private import transforms_are_running
 from lanewise.ops import dim_functions
 
 
@@ -34,12 +31,7 @@ def _deepcopy(self: Tensor, memo: dict) -> torch.Tensor:
 
 
 def _direct(func: Callable[..., Any]) -> Callable[..., Any]:
-    op = op_of(func)
-
     def method(*args: Any, **kwargs: Any) -> Any:
-        if op.shortcut and not kwargs and current_scope() is ROOT and not transforms_are_running():
-            if (result := op.shortcut(ROOT, func, args)) is not None:
-                return result
         return dispatch(func, args, kwargs)
 
     method.__name__, method.__doc__ = func.__name__, func.__doc__
@@ -64,9 +56,8 @@ Tensor.__deepcopy__ = _deepcopy  # type: ignore[assignment,method-assign]
 Tensor.__copy__ = lambda self: self.view_as(self)  # type: ignore[attr-defined]
 
 # Torch would refuse a Dim in some of these before we saw it.
-for (
-    _name
-) in "__getitem__ __setitem__ expand split flip sum mean sin cos exp abs tanh sqrt clone".split():
+_DIRECT = "__getitem__ __setitem__ expand split flip sum mean sin cos exp abs tanh sqrt clone"
+for _name in _DIRECT.split():
     setattr(Tensor, _name, _direct(getattr(torch.Tensor, _name)))
 for _name in "add radd sub mul rmul truediv matmul lt le gt ge".split():
     setattr(Tensor, f"__{_name}__", _operator(getattr(torch.Tensor, f"__{_name}__")))

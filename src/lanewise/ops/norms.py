@@ -1,7 +1,6 @@
 """Normalisation layers."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -133,6 +132,6 @@ def _track(
 
 def _change_once(shared: torch.Tensor, change: Callable[[torch.Tensor], Any]) -> None:
     """For all lanes together, in a way that regrouping can undo."""
-    cell, scope = Cell(value_of(shared), None), replace(current_scope(), lanes=None)
+    cell, scope = Cell(value_of(shared), None), current_scope().changed(lanes=None)
     with no_torch_function(), torch.no_grad():
         write(cell, (), (), scope, lambda current: change(current.data.data))

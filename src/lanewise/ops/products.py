@@ -2,18 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import reduce
 from typing import Any
 
 import torch
 
-from lanewise.core.batched import Batched, as_batched, dims_of
+from lanewise.core.batched import Batched, as_batched
 from lanewise.core.dim import Dim
 from lanewise.core.registry import rule
 from lanewise.core.torch_private import any_autocast_is_on
 from lanewise.ops.contraction import Term, contract, without_autocast
-from lanewise.ops.layout import sizes_of
 from lanewise.ops.pointwise import pointwise
 
 MAX_FACTORS = 12
@@ -26,7 +24,7 @@ class Product(Batched):
 
     def __init__(self, factors: list[Batched], scale: float, shape: torch.Size) -> None:
         self.factors, self.scale, self._shape = factors, scale, shape
-        self.dims = dims_of(factors)
+        self.dims = tuple({dim: None for factor in factors for dim in factor.dims})
         self._data: torch.Tensor | None = None
 
     @property
@@ -51,17 +49,17 @@ class Product(Batched):
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.factors[0].dtype
+        return self.factors[0].data.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.factors[0].device
+        return self.factors[0].data.device
 
     @property
     def requires_grad(self) -> bool:
         if self._data is not None:
             return self._data.requires_grad
-        return any(factor.requires_grad for factor in self.factors)
+        return any(factor.data.requires_grad for factor in self.factors)
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -71,13 +69,18 @@ class Product(Batched):
 
     def summed(self, axes: Sequence[Dim | int]) -> Batched:
         """The sum over some dims and non-negative positional axes."""
-        gone = set(axes)
-        dims = tuple(dim for dim in self.dims if dim not in gone)
-        kept = [axis for axis in range(self.ndim) if axis not in gone]
-        terms = [self._term(factor) for factor in self.factors]
-        with without_autocast(self.device) if any_autocast_is_on() else nullcontext():
-            data = contract(terms, [*dims, *kept])
-        return Batched(data if self.scale == 1 else data * self.scale, dims)
+        labels: dict[Any, None] = dict.fromkeys((*self.dims, *range(len(self._shape))))
+        count = len(self.dims)
+        for axis in axes:
+            del labels[axis]
+            count -= type(axis) is Dim
+        output, terms = tuple(labels), list(map(self._term, self.factors))
+        if any_autocast_is_on():
+            with without_autocast(self.device):
+                data = contract(terms, output)
+        else:
+            data = contract(terms, output)
+        return Batched(data if self.scale == 1 else data * self.scale, output[:count])
 
     def _term(self, factor: Batched) -> Term:
         """The factor with a label for each axis, less those along which it is broadcast."""
@@ -90,45 +93,42 @@ class Product(Batched):
 
 
 def is_pending(value: Any) -> bool:
-    return type(value) is Product and value.pending
+    return type(value) is Product and value._data is None
 
 
 def _factors_of(value: Batched) -> tuple[list[Batched], float]:
-    if not (isinstance(value, Product) and value.pending):
+    if type(value) is not Product or not value.pending:
         return [Batched(value.data.clone(), value.dims)], 1
     if torch.is_grad_enabled():
         return value.factors, value.scale
     return [Batched(x.data.detach(), x.dims) for x in value.factors], value.scale
 
 
-def _scaled(product: Product, number: Any, *, divide: bool) -> Any:
+def _scaled(product: Any, number: Any, *, divide: bool) -> Product | None:
     # With any other number, scaling the sum would move a NaN or an overflow.
-    if type(number) not in (int, float) or not 1e-6 < abs(number) < 1e6:
-        return NotImplemented
+    if not is_pending(product) or type(number) not in (int, float) or not 1e-6 < abs(number) < 1e6:
+        return None
     factors, scale = _factors_of(product)
     return Product(factors, scale / number if divide else scale * number, product.shape)
 
 
-def deferred(left: Any, right: Any) -> Any:
-    if not isinstance(right, Batched | torch.Tensor):
-        return _scaled(left, right, divide=False) if is_pending(left) else NotImplemented
-    if not isinstance(left, Batched | torch.Tensor):
-        return deferred(right, left)
-    left, right = as_batched(left), as_batched(right)
-    some, others = set(left.dims), set(right.dims)
-    if not (is_pending(left) or is_pending(right) or (some - others and others - some)):
-        return NotImplemented
-    if (dtype := left.dtype) != right.dtype or left.device != right.device:
-        return NotImplemented
-    if not (dtype.is_floating_point or dtype.is_complex):
-        return NotImplemented
+def deferred(left: Batched, right: Batched) -> Product | None:
+    """The product, if it would be larger than its factors and a matmul could sum it."""
+    if not (is_pending(left) or is_pending(right)):
+        count = len({*left.dims, *right.dims})
+        if count == len(left.dims) or count == len(right.dims):
+            return None
+    if (dtype := left.dtype) is not right.dtype or left.device != right.device:
+        return None
     shape = _broadcast_shape(left.shape, right.shape)
-    if shape is None or 0 in shape or 0 in sizes_of((*left.dims, *right.dims)):
-        return NotImplemented
+    if shape is None or not (dtype.is_floating_point or dtype.is_complex):
+        return None
     (factors, scale), (more, more_scale) = _factors_of(left), _factors_of(right)
-    if len(factors) + len(more) > MAX_FACTORS:
-        return NotImplemented
-    return Product([*factors, *more], scale * more_scale, shape)
+    if len(factors) + len(more) > MAX_FACTORS or not (
+        factors[0].data.numel() and more[0].data.numel()
+    ):
+        return None
+    return Product(factors + more, scale * more_scale, shape)
 
 
 def _broadcast_shape(one: torch.Size, other: torch.Size) -> torch.Size | None:
@@ -143,12 +143,15 @@ def _broadcast_shape(one: torch.Size, other: torch.Size) -> torch.Size | None:
 
 @rule("mul", "multiply", "__mul__", "__rmul__", fresh=True)
 def _multiply(func: Any, *args: Any, **kwargs: Any) -> Any:
-    result = NotImplemented if kwargs else deferred(*args)
-    return pointwise(func, *args, **kwargs) if result is NotImplemented else result
+    product = None
+    if not kwargs and all(isinstance(arg, Batched | torch.Tensor) for arg in args):
+        product = deferred(*map(as_batched, args))
+    elif not kwargs:
+        product = _scaled(*args, divide=False) or _scaled(*args[::-1], divide=False)
+    return product or pointwise(func, *args, **kwargs)
 
 
 @rule("div", "divide", "true_divide", "__truediv__", fresh=True)
 def _divide(func: Any, *args: Any, **kwargs: Any) -> Any:
-    scalable = not kwargs and is_pending(args[0])
-    result = _scaled(args[0], args[1], divide=True) if scalable else NotImplemented
-    return pointwise(func, *args, **kwargs) if result is NotImplemented else result
+    product = None if kwargs else _scaled(*args, divide=True)
+    return product or pointwise(func, *args, **kwargs)

@@ -4,10 +4,9 @@ from typing import Any
 
 import torch
 
-from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched, as_batched, dims_of
 from lanewise.core.dim import Dim
-from lanewise.core.errors import Untraceable
 from lanewise.core.registry import lowering, op_named, op_of, rule
 from lanewise.core.scope import current_scope
 from lanewise.core.trees import arguments_in, map_arguments
@@ -141,10 +140,9 @@ def _rrelu(
 
 @lowering(*(f"torch.nn.init.{name}_" for name in ("uniform", "normal", "kaiming_uniform")))
 def _initializer(func: Any, *args: Any, **kwargs: Any) -> Any:
-    reason = f"nn.init.{func.__name__} has no batched form; draw with torch.rand or torch.randn"
-    if current_scope().interpreter.recording:
-        raise Untraceable(reason)
-    if dims := current_scope().lane_dims():
-        go_lane_by_lane(dims, reason)
-        raise RuntimeError(reason)
+    scope = current_scope()
+    if scope.interpreter.recording or scope.lane_dims():
+        refuse_batching(
+            f"nn.init.{func.__name__} has no batched form; draw with torch.rand or torch.randn"
+        )
     return NotImplemented

@@ -76,8 +76,11 @@ def _over_several(func: Any, *args: Any, **kwargs: Any) -> Any:
         axes = range(max(value.ndim, 1))
     plain_sum = name == "sum" and len(args) + len(kwargs) == 1 + (place in (1, *kwargs))
     if plain_sum and isinstance(value, Product) and value.pending and value.ndim:
-        listed = axes if isinstance(axes, Sequence) else [axes]
-        return value.summed([lane_axis(axis, value.ndim) for axis in listed])
+        listed = [
+            lane_axis(a, value.ndim) for a in (axes if isinstance(axes, Sequence) else [axes])
+        ]
+        if len(set(listed)) == len(listed):
+            return value.summed(listed)
     return _on_axes(func, args, kwargs, place, axes)
 
 

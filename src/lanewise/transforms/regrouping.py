@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from lanewise.control.structured.aliases import watching
+from lanewise.core.batched import inverse_of
 from lanewise.core.dispatch import entering
 from lanewise.core.draws import Draw, refused_draw
 from lanewise.core.errors import Source, Untraceable, warn_fallback
@@ -23,7 +24,7 @@ from lanewise.core.scope import current_scope
 from lanewise.core.torch_private import no_torch_function, shares_storage
 from lanewise.transforms.axes import Inputs
 from lanewise.transforms.generators import Generators
-from lanewise.transforms.stacking import Piece, Rows, piece_of
+from lanewise.transforms.stacking import Piece, Rows, listed_rows, piece_of
 
 # Regrouping is quiet up to this many abandoned runs, and as many groups that are too small to pay.
 QUIET_RUNS = 32
@@ -186,13 +187,11 @@ class Regrouping:
         divergence.__traceback__ = None
         with no_torch_function():
             parts = self._parts(len(group.rows), divergence, drew=bool(frame.draws))
-            rows = torch.as_tensor(group.rows, device="cpu")
+            rows = listed_rows(group.rows)
             for part in parts:
-                replay = _replay(frame.draws, frame, part)
-                single = len(part) == 1
-                first = int(rows[part[0]])
-                alone = single and (not replay or len(rows) == 1)
-                heapq.heappush(self._pending, _Group(first, rows[part], replay, alone))
+                replay, own = _replay(frame.draws, frame, part), rows.index_select(0, part)
+                alone = len(own) == 1 and (not replay or len(rows) == 1)
+                heapq.heappush(self._pending, _Group(int(own[0]), own, replay, alone))
         frame.draws.clear()
 
     def _parts(self, size: int, divergence: Divergence, *, drew: bool) -> list[torch.Tensor]:
@@ -244,8 +243,7 @@ def _gathered(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     layout = [0, *sorted(range(1, tensor.ndim), key=lambda axis: -strides[axis])]
     if layout == sorted(layout):
         return tensor.index_select(0, rows)
-    inverse = [layout.index(axis) for axis in range(tensor.ndim)]
-    return tensor.permute(layout).index_select(0, rows).permute(inverse)
+    return tensor.permute(layout).index_select(0, rows).permute(inverse_of(layout))
 
 
 def _replay(draws: list[Draw], frame: Frame, positions: torch.Tensor) -> list[torch.Tensor]:

@@ -12,15 +12,20 @@ from lanewise.control.choices import Choice
 from lanewise.control.merge import describe, same_constant
 from lanewise.control.numbers import DTYPE_OF, Number
 from lanewise.core.dim import Dim
+from lanewise.core.interleaving import Interleaving
 from lanewise.core.lanes import roots_of
 from lanewise.core.primitives import order
 from lanewise.core.reading import released
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
-from lanewise.core.trees import check_depth, map_leaves, take_apart
+from lanewise.core.trees import check_depth, children_like, map_leaves, take_apart
 from lanewise.transforms.axes import map_results
 
 Rows = range | torch.Tensor
+
+
+def listed_rows(rows: Rows) -> torch.Tensor:
+    return torch.arange(rows.start, rows.stop, device="cpu") if isinstance(rows, range) else rows
 
 
 class _Stacked:
@@ -84,12 +89,10 @@ def joined(pieces: Sequence[Piece]) -> Any:
 class _Joiner:
     def __init__(self, rows: list[Rows]) -> None:
         self._rows = rows
-        self._origins: torch.Tensor | None = None
+        self._interleaved: Interleaving | None = None
         if not all(isinstance(part, range) for part in rows):
             with no_torch_function():
-                listed = torch.cat([torch.as_tensor(part, device="cpu") for part in rows])
-                self._origins = torch.empty_like(listed)
-                self._origins[listed] = torch.arange(len(listed), device="cpu")
+                self._interleaved = Interleaving(list(map(listed_rows, rows)))
 
     def join(self, options: list[Any], path: str, depth: int) -> Any:
         model = options[0]
@@ -99,16 +102,14 @@ class _Joiner:
         if parts is None:
             return self._join_leaves(options, path)
         check_depth(depth)
-        children = []
-        for number, option in enumerate(options):
-            other = take_apart(option) if type(option) is type(model) else None
-            if other is None or set(other.keys) != set(parts.keys):
+        rows: list[Any] = [children_like(option, model, parts) for option in options]
+        for number, row in enumerate(rows):
+            if row is None:
                 raise self._mismatch(options, 0, number, path)
-            children.append(dict(zip(other.keys, other.children, strict=True)))
         return parts.rebuild(
             [
-                self.join([child[key] for child in children], path + parts.path_to(key), depth + 1)
-                for key in parts.keys
+                self.join(list(column), path + parts.path_to(key), depth + 1)
+                for key, column in zip(parts.keys, zip(*rows, strict=True), strict=True)
             ]
         )
 
@@ -120,15 +121,14 @@ class _Joiner:
         if isinstance(model, torch.Tensor):
             raise _differs_by_lane(path)
         lead = next((stack for stack in stacks if not stack.weak), stacks[0] if stacks else None)
-        tensors = [_as_stack(*pair, lead) for pair in zip(options, self._rows, strict=True)]
+        tensors: list[Any] = [
+            _as_stack(*pair, lead) for pair in zip(options, self._rows, strict=True)
+        ]
         for number, tensor in enumerate(tensors):
             if tensor is None or tensors[0] is None or tensor.shape[1:] != tensors[0].shape[1:]:
                 other = number or next(k for k, o in enumerate(options) if not _same(model, o))
                 raise self._mismatch(options, 0, other, path)
-        whole = torch.cat(tensors) if len(tensors) > 1 else tensors[0]  # type: ignore[arg-type]
-        assert whole is not None
-        if self._origins is not None:
-            whole = whole.index_select(0, self._origins.to(whole.device))
+        whole = (self._interleaved or torch.cat)(tensors) if len(tensors) > 1 else tensors[0]
         return whole.movedim(0, lead.axis) if lead and lead.axis else whole
 
     def _mismatch(self, options: list[Any], first: int, second: int, path: str) -> RuntimeError:

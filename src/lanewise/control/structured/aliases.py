@@ -13,9 +13,8 @@ from contextvars import ContextVar
 from operator import is_
 from typing import Any
 
-from lanewise.core.agreement import go_lane_by_lane
-from lanewise.core.errors import Source, Untraceable, user_line
-from lanewise.core.scope import current_scope
+from lanewise.core.agreement import refuse_batching
+from lanewise.core.errors import Source, user_line
 from lanewise.core.trees import check_depth, take_apart
 
 # What ``sys.getrefcount`` says of an attribute that nothing else holds.
@@ -69,16 +68,11 @@ def check_aliases() -> None:
 
 
 def _refuse(entry: _Watch) -> None:
-    reason = (
+    refuse_batching(
         f"a {type(entry.container).__name__} is changed after the branch or loop at "
         f"{entry.source} has made it the same as another in only some lanes; copy it there, or "
         "build a new one instead of changing it"
     )
-    scope = current_scope()
-    if scope.interpreter.recording:
-        raise Untraceable(reason)
-    go_lane_by_lane(scope.lane_dims(), reason)
-    raise RuntimeError(reason)
 
 
 @contextmanager

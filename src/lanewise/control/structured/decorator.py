@@ -12,9 +12,9 @@ from lanewise.control.numbers import Number
 from lanewise.control.structured.aliases import watches, watching
 from lanewise.control.structured.source import converted, prepared
 from lanewise.control.structured.statements import Unsupported
+from lanewise.core.authorship import is_foundation
 from lanewise.core.dim import Dim
 from lanewise.core.dispatch import entering
-from lanewise.core.reach import is_foundation
 from lanewise.core.reading import released
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import StandIn

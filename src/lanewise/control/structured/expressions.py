@@ -5,9 +5,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from lanewise.control.structured.liveness import Names, parameters_of
+from lanewise.ops.shortcuts import UNARY
 
 # The closure variable through which rewritten code reaches the runtime.
 RUNTIME = "_lanewise_"
+
+SIMPLE_CALLS = (*UNARY, "relu", "sum", "max", "min")
+_SPECIAL_METHODS: dict[type, str] = {
+    ast.Add: "__add__",
+    ast.Sub: "__sub__",
+    ast.Mult: "__mul__",
+    ast.Div: "__truediv__",
+    ast.MatMult: "__matmul__",
+    ast.Lt: "__lt__",
+    ast.LtE: "__le__",
+    ast.Gt: "__gt__",
+    ast.GtE: "__ge__",
+}
 
 
 def load(name: str) -> ast.Name:
@@ -32,6 +46,18 @@ def can_be_deferred(*nodes: ast.AST) -> bool:
     return not any(isinstance(inner, scoped) for node in nodes for inner in ast.walk(node))
 
 
+def _operands_of(node: ast.AST) -> list[ast.expr]:
+    """Those of an operator or call that ``temporaries`` has; none for any other node."""
+    match node:
+        case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+            return [left, right] if type(sign) in _SPECIAL_METHODS else []
+        case ast.Call(ast.Attribute(receiver, name), [], []) if name in SIMPLE_CALLS:
+            return [receiver]
+        case ast.Call(ast.Attribute(_, name), [operand], []) if name in SIMPLE_CALLS:
+            return [] if isinstance(operand, ast.Starred) else [operand]
+    return []
+
+
 class Expressions(ast.NodeTransformer):
     """``unsure`` are the variables that may be bound in only some lanes."""
 
@@ -39,8 +65,24 @@ class Expressions(ast.NodeTransformer):
         self._unsure, self._receiver = unsure, receiver
 
     def visit(self, node: Any) -> Any:
+        operands = _operands_of(node)
+        if any(map(_operands_of, operands)) and can_be_deferred(node):
+            return ast.copy_location(runtime_call("finished", self._temporary(node)), node)
         new = super().visit(node)
         return new if new is node else ast.copy_location(new, node)
+
+    def _temporary(self, node: Any) -> ast.expr:
+        """An expression whose value only ``temporaries`` may take."""
+        if not (operands := _operands_of(node)):
+            return self.visit(node)
+        if not isinstance(node, ast.Call):
+            sign = node.op if isinstance(node, ast.BinOp) else node.ops[0]
+            head: list[Any] = ["operator", ast.Constant(_SPECIAL_METHODS[type(sign)])]
+        else:
+            func: Any = node.func
+            name = ast.Constant(func.attr)
+            head = ["function", name, self.visit(func)] if node.args else ["method", name]
+        return ast.copy_location(runtime_call(*head, *map(self._temporary, operands)), node)
 
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""
@@ -48,7 +90,8 @@ class Expressions(ast.NodeTransformer):
             return ast.copy_location(self._chain(node.op, list(map(self.test, node.values))), node)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return self.visit(node)
-        return ast.copy_location(runtime_call("as_bool", self.visit(node)), node)
+        value = self._temporary(node) if can_be_deferred(node) else self.visit(node)
+        return ast.copy_location(runtime_call("truth", value), node)
 
     @staticmethod
     def _chain(op: ast.boolop, values: list[ast.expr]) -> ast.expr:

@@ -86,6 +86,16 @@ def exits(block: Sequence[ast.stmt]) -> frozenset[str]:
     return frozenset(found)
 
 
+def only_leaves(block: Sequence[ast.stmt]) -> bool:
+    """Whether the block leaves its loop, and computes and changes nothing but variables."""
+    harmless = (ast.Break, ast.Return, ast.Assign, ast.Name, ast.Constant, ast.expr_context)
+    for node in own_nodes(block):
+        is_display = isinstance(node, ast.Tuple) and isinstance(node.ctx, ast.Load)
+        if not is_display and not isinstance(node, harmless):
+            return False
+    return NORMAL not in exits(block)
+
+
 def _exits(node: ast.stmt) -> frozenset[str]:
     match node:
         case ast.Break() | ast.Continue() | ast.Return():

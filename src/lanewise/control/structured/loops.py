@@ -15,19 +15,14 @@ from lanewise.control.numbers import Number, kind_of, number_of
 from lanewise.control.structured.aliases import watches
 from lanewise.control.structured.branches import both, fork, may_differ, negated
 from lanewise.control.structured.state import Cells, State, cells_of
-from lanewise.core.agreement import regroup
+from lanewise.control.structured.stepping import COUNTER, Exit, SteppedLoop, Test, settle
 from lanewise.core.errors import Untraceable
 from lanewise.core.primitives import require
-from lanewise.core.reading import value_of
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import TensorLike
-from lanewise.core.torch_private import no_torch_function
 
 # A graph holds a longer loop as a loop, if it can, even when Python knows its length.
 LONGEST_UNROLLED = 16
-
-_Test = bool | Number
-_COUNTER = "the loop's counter"
 
 
 class LaneRange:
@@ -66,20 +61,20 @@ def lane_range(*bounds: Any) -> range | LaneRange:
     return LaneRange(start, stop, step)
 
 
-def _and(left: _Test, right: _Test) -> _Test:
+def _and(left: Test, right: Test) -> Test:
     if isinstance(left, Number) and isinstance(right, Number):
         return Number(left.tensor & right.tensor)
     lane, known = (left, right) if isinstance(left, Number) else (right, left)
     return lane if known else False
 
 
-class _Loop:
-    """``while test(): body()``. ``code`` are the functions of the user's that these two call."""
+class _RecordedLoop:
+    """What ``SteppedLoop`` runs, for a graph: unrolled if Python soon sees it end."""
 
     def __init__(
         self,
-        test: Callable[[], _Test],
-        body: Callable[[], None],
+        test: Callable[[], Test],
+        body: Callable[[], Any],
         cells: Cells,
         carried: Cells,
         code: list[Any],
@@ -88,9 +83,9 @@ class _Loop:
         self._cells, self._carried, self._code = cells, carried, code
         self._interpreter: Any = current_scope().interpreter
 
-    def run(self, *, is_long: bool = False) -> None:
+    def run(self, is_long: bool) -> None:
         going = self._test()
-        if self._interpreter.recording and going is True:
+        if going is True:
             if not is_long and self._ends_soon():
                 return
             # Values often settle on their types in the first turn.
@@ -137,13 +132,9 @@ class _Loop:
         watches.set(watched)
         return False
 
-    def _roll(self, going: _Test) -> bool:
+    def _roll(self, going: Test) -> bool:
         state = State(self._cells, self._code)
         state.let_go()
-        if state.reaches_iterator and isinstance(going, Number) and not self._interpreter.recording:
-            marks = value_of(going.tensor)
-            with no_torch_function():
-                regroup(marks, "a loop can reach an iterator")
 
         def test(carry: list) -> Any:
             return getattr(carry[-1], "tensor", carry[-1])
@@ -163,17 +154,24 @@ class _Loop:
         return True
 
 
-def repeat(test: Any, body: Any, bound: Any, carried: Any, stopped: Callable[[], _Test]) -> None:
+def _run(*loop: Any, is_long: bool = False) -> None:
+    if current_scope().interpreter.recording:
+        _RecordedLoop(*loop).run(is_long)
+    else:
+        SteppedLoop(*loop).run()
+
+
+def repeat(test: Any, body: Any, bound: Any, carried: Any, stopped: Callable[[], Test]) -> None:
     """A ``while`` loop, with no test if it is ``while True``."""
 
-    def goes_on() -> _Test:
+    def goes_on() -> Test:
         return negated(stopped()) if test is None else both(negated(stopped()), test)
 
-    _Loop(goes_on, body, cells_of(bound), cells_of(carried), [test, body]).run()
+    _run(goes_on, body, cells_of(bound), cells_of(carried), [test, body])
 
 
 def each(
-    items: Any, is_named: bool, body: Any, bound: Any, carried: Any, stopped: Callable[[], _Test]
+    items: Any, is_named: bool, body: Any, bound: Any, carried: Any, stopped: Callable[[], Test]
 ) -> None:
     """A ``for`` loop. If its items have a name, later code may go on with the same iterator."""
     cells, kept = cells_of(bound), cells_of(carried)
@@ -189,10 +187,10 @@ def each(
     for item in iterator:
         left = stopped()
         if isinstance(left, Number):
-            sides: Any = [(lambda item=item: body(item), kept), (lambda: None, kept)]
+            sides: Any = [(lambda item=item: settle(body(item)), kept), (lambda: None, kept)]
             fork(left, sides, cells, [body, item])
         else:
-            body(item)
+            settle(body(item))
         left = stopped()
         if isinstance(left, Number) and not (is_named and iterator is items):
             left = bool(interpreter.uniform(left.tensor))
@@ -202,11 +200,11 @@ def each(
 
 
 def _count(
-    steps: Any, body: Any, code: list[Any], cells: Cells, kept: Cells, stopped: Callable[[], _Test]
+    steps: Any, body: Any, code: list[Any], cells: Cells, kept: Cells, stopped: Callable[[], Test]
 ) -> None:
     counter = CellType(steps.start)
 
-    def goes_on() -> _Test:
+    def goes_on() -> Test:
         position, stop, step = counter.cell_contents, steps.stop, steps.step
         if stop is None:
             within = True
@@ -216,11 +214,11 @@ def _count(
             within = position < stop if step > 0 else position > stop
         return _and(negated(stopped()), within)
 
-    def turn() -> None:
+    def turn() -> Exit | None:
         position = counter.cell_contents
-        body(position)
         counter.cell_contents = position + steps.step
+        return body(position)
 
-    own = {_COUNTER: counter}
+    own = {COUNTER: counter}
     is_long = isinstance(steps, range) and bool(steps[LONGEST_UNROLLED:])
-    _Loop(goes_on, turn, cells | own, kept | own, code).run(is_long=is_long)
+    _run(goes_on, turn, cells | own, kept | own, code, is_long=is_long)

@@ -2,7 +2,6 @@
 
 from lanewise.control.merge import UNSET
 from lanewise.control.structured.branches import (
-    as_bool,
     both,
     branch,
     check_handler,
@@ -13,11 +12,12 @@ from lanewise.control.structured.branches import (
 from lanewise.control.structured.callees import agreed, callee, element
 from lanewise.control.structured.loops import each, repeat
 from lanewise.control.structured.state import bound
+from lanewise.control.structured.stepping import exit_branch
+from lanewise.control.structured.temporaries import finished, function, method, operator, truth
 
 __all__ = [
     "UNSET",
     "agreed",
-    "as_bool",
     "both",
     "bound",
     "branch",
@@ -27,6 +27,12 @@ __all__ = [
     "each",
     "either",
     "element",
+    "exit_branch",
+    "finished",
+    "function",
+    "method",
     "negated",
+    "operator",
     "repeat",
+    "truth",
 ]

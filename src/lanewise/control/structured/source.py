@@ -16,7 +16,7 @@ import torch
 
 from lanewise.control.structured.expressions import RUNTIME, Expressions, parameters
 from lanewise.control.structured.statements import Unsupported, rewritten
-from lanewise.core.reach import is_foundation, is_users
+from lanewise.core.authorship import is_foundation, is_users
 from lanewise.core.torch_private import has_hooks
 
 _SUSPENDING = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

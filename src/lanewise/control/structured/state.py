@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import CellType, FunctionType
@@ -16,10 +16,11 @@ from lanewise.control.numbers import Number
 from lanewise.control.structured import aliases
 from lanewise.control.structured.statements import RESULT
 from lanewise.core.errors import Untraceable, user_line
+from lanewise.core.holders import MISSING, content_of, fill
 from lanewise.core.primitives import require
-from lanewise.core.reach import MISSING, Snapshot, content_of, fill
+from lanewise.core.reach import Snapshot
 from lanewise.core.scope import current_scope
-from lanewise.core.trees import map_leaves
+from lanewise.core.trees import LEAF_TYPES, map_leaves
 
 # In a larger container an entry may not change, since each one costs time at every join.
 _MOST_MERGED_ENTRIES = 64
@@ -67,7 +68,7 @@ class State:
         self._unshared = {id(c.cell_contents) for c in cells.values() if _is_sole_holder(c)}
         # By variable: its containers that have other names, and whether it has had two values.
         self._shared: dict[str, dict[int, Any]] = {}
-        self._identities: dict[str, set[int]] = {}
+        self._identities: dict[str, set[int]] = defaultdict(set)
         self._first = {name: content_of(cell) for name, cell in cells.items()}
         self._outer = Snapshot(blocks, cells.values())
         slots = self._outer.slots(_MOST_MERGED_ENTRIES)
@@ -78,7 +79,8 @@ class State:
     def get(self, needed: Collection[str]) -> list:
         """The values of the variables, whether they are bound, and the entries."""
         aliases.check_aliases()
-        self._note({name: content_of(self._cells[name]) for name in needed})
+        contents = {name: content_of(self._cells[name]) for name in needed}
+        self._note(contents)
         entries = [slot.saved for slot in self._slots]
         is_changed = not self._outer.is_unchanged()
         if is_changed:
@@ -90,8 +92,7 @@ class State:
                 "lanes share; index a list instead"
             )
         values, flags = dict.fromkeys(self._cells, UNSET), dict.fromkeys(self._cells, UNSET)
-        for name in needed:
-            value = content_of(self._cells[name])
+        for name, value in contents.items():
             if type(value) is Unsure:
                 values[name], flags[name] = value.value, value.is_bound
             elif value is MISSING:
@@ -101,15 +102,25 @@ class State:
                 values[name], flags[name] = _copied(value) if is_changed else value, True
         return [values, flags, entries]
 
+    def set_aside(self, needed: Collection[str]) -> list:
+        """Like ``get``, while other lanes go on with the containers that the block has made."""
+        values, *rest = self.get(needed)
+        seen = self._outer.seen
+        return [{n: x if id(x) in seen else _copied(x) for n, x in values.items()}, *rest]
+
     def _note(self, values: dict[str, Any]) -> None:
         """Remembers which containers in the values of some lanes are known by other names too."""
-        held = {
-            name: aliases.mutable_containers(value.value if type(value) is Unsure else value)
-            for name, value in values.items()
-        }
+        held = {}
+        for name, value in values.items():
+            self._identities[name].add(id(value))
+            if type(value) not in LEAF_TYPES:
+                held[name] = aliases.mutable_containers(
+                    value.value if type(value) is Unsure else value
+                )
+        if not held:
+            return
         counts = Counter(id(x) for containers in held.values() for x in containers)
         for name, containers in held.items():
-            self._identities.setdefault(name, set()).add(id(values[name]))
             for x in containers:
                 is_older = id(x) in self._outer.seen and id(x) not in self._unshared
                 if is_older or counts[id(x)] > 1 or aliases.is_watched(x):
@@ -223,4 +234,4 @@ def _is_sole_holder(cell: CellType) -> bool:
 
 
 def _copied(value: Any) -> Any:
-    return map_leaves(lambda leaf: leaf, value)
+    return value if type(value) in LEAF_TYPES else map_leaves(lambda leaf: leaf, value)

@@ -31,6 +31,7 @@ from lanewise.control.structured.liveness import (
     Needs,
     bound_in,
     exits,
+    only_leaves,
     own_nodes,
 )
 
@@ -139,16 +140,17 @@ class _Function:
     def _fresh(self, role: str) -> str:
         return f"{RUNTIME}{role}{next(self._serials)}"
 
-    def _block(self, block: Sequence[ast.stmt], needs: Needs) -> _Block:
+    def _block(self, block: Sequence[ast.stmt], needs: Needs, ends_turn: bool = False) -> _Block:
+        """``ends_turn`` if the block's function returns straight to its loop."""
         done: _Block = []
         for position, statement in enumerate(block):
             ways, rest = exits([statement]), list(block[position + 1 :])
-            if isinstance(statement, ast.If) and rest and NORMAL in ways:
+            if isinstance(statement, ast.If) and NORMAL in ways:
                 then, otherwise = statement.body, statement.orelse
                 if NORMAL not in exits(then) and exits(then):
-                    return done + self._if(statement, then, [*otherwise, *rest], needs)
+                    return done + self._if(statement, then, [*otherwise, *rest], needs, ends_turn)
                 if NORMAL not in exits(otherwise) and exits(otherwise):
-                    return done + self._if(statement, [*then, *rest], otherwise, needs)
+                    return done + self._if(statement, [*then, *rest], otherwise, needs, ends_turn)
             is_compound = any(hasattr(statement, part) for part in ("body", "cases"))
             own_needs = needs.then(rest) if is_compound else needs
             done += _located(self._statement(statement, own_needs), statement)
@@ -239,14 +241,14 @@ class _Function:
         return type(node)(body, handlers, otherwise, final)
 
     def _function_of(
-        self, block: Sequence[ast.stmt], needs: Needs, *given: str
+        self, block: Sequence[ast.stmt], needs: Needs, *given: str, ends_turn: bool = False
     ) -> tuple[ast.FunctionDef, Names]:
         """The block as a function, and the variables that it binds."""
         self._depth += 1
         if self._depth > MAX_NESTING:
             reason = f"its branches, loops and early exits nest more than {MAX_NESTING} deep"
             raise Unsupported(reason, block[0].lineno if block else self._function.lineno)
-        body = self._body(block, needs)
+        body = self._block(block, needs, ends_turn) or [ast.Pass()]
         self._depth -= 1
         inner: list[Any] = [s for s in own_nodes(body) if _is_generated(s)]
         shared = (
@@ -266,21 +268,32 @@ class _Function:
         return _cells(bound & needed.union({_RETURNED, RESULT}, *self._loops))
 
     def _branch(
-        self, test: ast.expr, sides: Sequence[tuple[Sequence[ast.stmt], Names]], needs: Needs
+        self,
+        test: ast.expr,
+        sides: Sequence[tuple[Sequence[ast.stmt], Names]],
+        needs: Needs,
+        ends_turn: bool = False,
     ) -> _Block:
         """Each side comes with the variables that its lanes may read afterwards."""
-        (then, some), (otherwise, more) = (self._function_of(side, needs) for side, _ in sides)
+        leaving = [k for k, (side, _) in enumerate(sides) if ends_turn and only_leaves(side)]
+        (then, some), (otherwise, more) = (
+            self._function_of(side, needs, ends_turn=bool(leaving)) for side, _ in sides
+        )
         bound = some | more
         kept = [self._kept(bound, needed) for _, needed in sides]
-        call = runtime_call(
-            "branch", test, load(then.name), load(otherwise.name), _cells(bound), *kept
-        )
-        return [then, otherwise, ast.Expr(call)]
+        given = test, load(then.name), load(otherwise.name), _cells(bound), *kept
+        if not leaving:
+            return [then, otherwise, ast.Expr(runtime_call("branch", *given))]
+        unneeded: Any = tuple(sorted(needs.normal - sides[leaving[0]][1]))
+        call = runtime_call("exit_branch", *map(ast.Constant, (leaving[0] == 0, unneeded)), *given)
+        return [then, otherwise, ast.Return(call)]
 
-    def _if(self, node: ast.If, then: _Block, otherwise: _Block, needs: Needs) -> _Block:
+    def _if(
+        self, node: ast.If, then: _Block, otherwise: _Block, needs: Needs, ends_turn: bool = False
+    ) -> _Block:
         sides = [(side, needs.after(exits(side))) for side in (then, otherwise)]
         test = self._expressions.test(copy.deepcopy(node.test))
-        return _located(self._branch(test, sides, needs), node)
+        return _located(self._branch(test, sides, needs, ends_turn), node)
 
     def _unless(self, flag: str, jumps: frozenset[str], rest: _Block, needs: Needs) -> _Block:
         """Runs the rest in the lanes that have not jumped."""
@@ -305,7 +318,7 @@ class _Function:
             opening.append(ast.Assign([node.target], load(given[0])))
         opening = [ast.fix_missing_locations(s) for s in _located(opening, node)]
         self._loops.append(loop)
-        body, bound = self._function_of([*opening, *node.body], inside, *given)
+        body, bound = self._function_of([*opening, *node.body], inside, *given, ends_turn=True)
         self._loops.pop()
         needed = inside.after(frozenset({NORMAL, *(ways & {BREAK})})) | {stopped}
         state = _cells(bound), self._kept(bound, needed), deferred(load(stopped))

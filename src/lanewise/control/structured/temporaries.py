@@ -1,0 +1,128 @@
+"""Operators and simple calls nested in an expression, as rewritten code calls them.
+
+No user code can see what one of these passes to the next. So that is a bare ``Batched``, which
+spares making a Tensor, and the next may overwrite it, which spares memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from lanewise.control.numbers import Number
+from lanewise.control.structured.branches import as_bool
+from lanewise.control.structured.callees import callee
+from lanewise.control.structured.expressions import SIMPLE_CALLS
+from lanewise.core.batched import Batched
+from lanewise.core.reading import tensor_of
+from lanewise.core.scope import current_scope
+from lanewise.core.stand_in import python_operator
+from lanewise.core.tensor import Tensor
+from lanewise.core.torch_private import (
+    any_autocast_is_on,
+    count_dispatch_modes,
+    count_function_modes,
+    forward_mode_is_on,
+    no_torch_function,
+    transforms_are_running,
+)
+from lanewise.ops.shortcuts import COMPUTATIONS, FAILURES, UNARY, value_at_hand
+
+# With fewer elements, new memory costs less than finding out whether the old will do.
+_LEAST_OVERWRITTEN = 1 << 14
+_ARITHMETIC = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "truediv": torch.div}
+# The function that takes ``out``, for those whose result on floats has the operands' type.
+_WITH_OUT: dict[Any, Any] = {
+    **{getattr(torch.Tensor, f"__{name}__"): func for name, func in _ARITHMETIC.items()},
+    **{getattr(owner, n): getattr(torch, n) for n in UNARY for owner in (torch, torch.Tensor)},
+}
+
+
+def finished(value: Any) -> Any:
+    return tensor_of(value) if isinstance(value, Batched) else value
+
+
+def truth(value: Any) -> bool | Number:
+    """``as_bool``, which need not copy a temporary."""
+    tensor = finished(value)
+    if tensor is not value and tensor.dtype is torch.bool and not tensor.ndim:
+        return Number(tensor)
+    return as_bool(tensor)
+
+
+def _computed(name: str, func: Any, *operands: Any) -> Batched | None:
+    scope = current_scope()
+    if scope.interpreter.recording or transforms_are_running():
+        return None
+    if count_function_modes() > scope.catching:  # any but ours must see the call
+        return None
+    with no_torch_function():
+        values = []
+        for operand in operands:
+            if type(operand) is Tensor:
+                operand = value_at_hand(operand, scope)
+            elif type(operand) is Batched and operand.data.numel() >= _LEAST_OVERWRITTEN:
+                if func in _WITH_OUT:
+                    func = partial(_overwriting, func, operand.data)
+            values.append(operand)
+        try:
+            return COMPUTATIONS[name](func, *values)
+        except FAILURES:
+            return None
+
+
+def _overwriting(func: Any, spare: torch.Tensor, *operands: Any) -> torch.Tensor:
+    is_watched = any_autocast_is_on() or count_dispatch_modes() or forward_mode_is_on()
+    if is_watched or not spare.is_floating_point():
+        return func(*operands)
+    for operand in operands:
+        if isinstance(operand, torch.Tensor):
+            fits = operand.ndim == spare.ndim and all(
+                size in (1, room) for size, room in zip(operand.shape, spare.shape, strict=True)
+            )
+            if not fits or operand.requires_grad or not operand.is_contiguous():
+                return func(*operands)
+    return _WITH_OUT[func](*operands, out=spare)
+
+
+def operator(name: str, left: Any, right: Any) -> Any:
+    """``left <name> right``, where the name is that of the special method."""
+    if (
+        isinstance(left, Batched)
+        or isinstance(right, Batched)
+        or Tensor in (type(left), type(right))
+    ):
+        if type(left) in (int, float) and name in ("__add__", "__mul__"):
+            result = _computed(name, _METHODS[name], right, left)
+        else:
+            result = _computed(name, _METHODS[name], left, right)
+        if result is not None:
+            return result
+    return _OPERATORS[name](finished(left), finished(right))
+
+
+def method(name: str, receiver: Any) -> Any:
+    """``receiver.<name>()``."""
+    if type(receiver) is Tensor or isinstance(receiver, Batched):
+        if (result := _computed(name, _METHODS[name], receiver)) is not None:
+            return result
+    return callee(getattr(finished(receiver), name))()
+
+
+def function(name: str, func: Any, operand: Any) -> Any:
+    """``func(operand)``, where the function is written like torch's of this name."""
+    if func is _FUNCTIONS[name] and (type(operand) is Tensor or isinstance(operand, Batched)):
+        if (result := _computed(name, func, operand)) is not None:
+            return result
+    return callee(func)(finished(operand))
+
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    f"__{name}__": python_operator(name)
+    for name in (*_ARITHMETIC, "matmul", "lt", "le", "gt", "ge")
+}
+_FUNCTIONS = {name: getattr(torch, name) for name in SIMPLE_CALLS}
+_METHODS = {name: getattr(torch.Tensor, name) for name in (*_OPERATORS, *_FUNCTIONS)}
