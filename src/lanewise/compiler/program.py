@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from lanewise.graph.pullback import Pullback
 from lanewise.graph.rewrite import Rule, optimize
 from lanewise.graph.rewrite.effects import draws
 from lanewise.graph.tracing import Recording
-from lanewise.graph.walking import mapped
+from lanewise.graph.walking import kept, rebuild
 
 Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
 
@@ -120,12 +121,11 @@ def _outside(run: Callable[[], Any]) -> Any:
 
 
 def _with_compiled_pullbacks(region: Region, compiler: Compiler) -> Region:
-    def change(node: Node) -> Node:
-        call = node.params.get("call")
-        if not isinstance(call, Pullback):
-            return node
-        faster = Pullback(call.region, call.count, compiler(call.forward))
-        return Node(node.op, node.args, None, {**node.params, "call": faster}, (), node.source)
+    def rule(node: Node, nodes: list[Node]) -> Node:
+        if isinstance(call := node.params.get("call"), Pullback):
+            faster = Pullback(call.region, call.count, compiler(call.forward))
+            node = replace(node, params={**node.params, "call": faster})
+        return kept(node, nodes)
 
     has_any = any(isinstance(node.params.get("call"), Pullback) for node in region.walk())
-    return mapped(region, change, {}) if has_any else region
+    return rebuild(region, rule, {}) if has_any else region

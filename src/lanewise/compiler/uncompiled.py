@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from lanewise.control.eager import Eager
@@ -25,7 +24,7 @@ _REWRITING = _Rewriting()
 
 
 def run_eagerly(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
-    token = ambient.set(replace(current_scope(), interpreter=_REWRITING))
+    token = ambient.set(current_scope().changed(interpreter=_REWRITING))
     try:
         return run_rewritten(prepared(fn), args, kwargs)
     finally:

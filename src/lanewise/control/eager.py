@@ -87,7 +87,7 @@ class Eager:
         return fn
 
 
-EAGER = ROOT.interpreter = Eager()
+ROOT.interpreter = Eager()
 
 
 def _without_lanes(branches: Sequence[Callable[[], Any]]) -> Any:

@@ -12,6 +12,7 @@ from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import StandIn
 from lanewise.core.torch_private import jit_is_tracing
 from lanewise.core.trees import map_leaves
+from lanewise.ops.promotion import is_inexact
 
 
 def truth(predicate: Any, role: str = "the predicate") -> bool | torch.Tensor:
@@ -87,7 +88,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], operands: Sequenc
     if isinstance(index, int):
         return (cases[index] if -count <= index < count else out_of_range)(*operands)
     choice = _one_element(index, "the index of switch")
-    if choice.dtype.is_floating_point or choice.dtype.is_complex:
+    if is_inexact(choice.dtype):
         raise TypeError(f"the index of switch must be an integer, not {choice.dtype}")
     choice = choice.to(torch.int64)
     in_range = (choice >= -count) & (choice < count)

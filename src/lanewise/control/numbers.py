@@ -13,7 +13,7 @@ from lanewise.core import stand_in
 from lanewise.core.primitives import require
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import StandIn, TensorLike, python_operator
-from lanewise.ops.promotion import default_dtype_of, result_dtype
+from lanewise.ops.promotion import default_dtype_of, python_type_of, result_dtype
 
 DTYPE_OF = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _KIND_OF = {dtype: kind for kind, dtype in DTYPE_OF.items()}
@@ -120,9 +120,8 @@ class Number(StandIn):
 
 def number_of(tensor: torch.Tensor) -> Number:
     """``tensor.item()``, in each lane."""
-    dtype = tensor.dtype
-    kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
-    return Number(tensor.detach().reshape(()).to(DTYPE_OF[kind]))
+    kind = python_type_of(tensor.dtype)
+    return Number(tensor.detach().reshape(()).to(DTYPE_OF.get(kind, torch.int64)))
 
 
 def kind_of(number: Any) -> type:

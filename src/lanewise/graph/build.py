@@ -11,6 +11,7 @@ from lanewise.core.errors import Source
 from lanewise.graph.calls import Call, expanding, reshaping
 from lanewise.graph.ir import Bounded, Node, Region, Type
 from lanewise.graph.pointwise import PREDICATES
+from lanewise.ops.layout import broadcast
 
 Shape = tuple[int, ...]
 
@@ -39,21 +40,6 @@ def union(groups: Iterable[Iterable[Dim]]) -> tuple[Dim, ...]:
 
 def dims_in(nodes: Iterable[Node]) -> tuple[Dim, ...]:
     return union(type_of(node).dims for node in nodes)
-
-
-def broadcast(shapes: Iterable[Shape]) -> Shape:
-    result: Shape = ()
-    for shape in shapes:
-        if shape == result:
-            continue
-        rank = max(len(shape), len(result))
-        pairs = list(
-            zip(*((1,) * (rank - len(s)) + tuple(s) for s in (result, shape)), strict=True)
-        )
-        if any(a != b and 1 not in (a, b) for a, b in pairs):
-            raise RuntimeError(f"the shapes {result} and {tuple(shape)} do not broadcast")
-        result = tuple(b if a == 1 else a for a, b in pairs)
-    return result
 
 
 def merged_shape(shapes: Sequence[Shape]) -> Shape:

@@ -9,6 +9,7 @@ import torch
 from lanewise.core.registry import name_of
 from lanewise.core.torch_private import any_autocast_is_on
 from lanewise.core.trees import map_arguments
+from lanewise.graph.ir import Type
 
 _AUTOCAST_DEVICES = ("cpu", "cuda")
 
@@ -58,6 +59,8 @@ def frozen(value: Any) -> Any:
         return dict, *((key, frozen(item)) for key, item in value.items())
     if isinstance(value, slice):
         return slice, frozen((value.start, value.stop, value.step))
+    if isinstance(value, Type):
+        return Type, frozen(value.dims), value.shape, value.dtype, value.device
     if isinstance(value, Operand):
         return Operand, value.position
     if isinstance(value, float | complex):

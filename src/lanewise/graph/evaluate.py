@@ -40,15 +40,9 @@ def run_node(node: Node, operands: Sequence[Batched], dims: Renaming | None = No
     return [value_of(item) for item in result] if isinstance(result, list) else value_of(result)
 
 
-def run_region(
-    region: Region,
-    args: Sequence[Batched],
-    captured: Mapping[Node, Batched] | None = None,
-    dims: Renaming | None = None,
-) -> list[Batched]:
-    """The results of a region, given its params and the outer nodes that it uses."""
-    values = {node: tensor_of(value) for node, value in (captured or {}).items()}
-    results = Evaluator(dims).region(region, [tensor_of(arg) for arg in args], values)
+def run_region(region: Region, args: Sequence[Batched], dims: Renaming) -> list[Batched]:
+    """The results of a region that uses no outer node."""
+    results = Evaluator(dims).region(region, [tensor_of(arg) for arg in args], {})
     return [value_of(result) for result in results]
 
 

@@ -22,6 +22,7 @@ def _named(module: Any, names: str, arity: int, settings: int = 0) -> dict[str, 
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 
+DIVISIONS = frozenset({"floor_divide", "trunc_divide", "remainder", "fmod"})
 # The ops whose result is bool whatever their operands are.
 PREDICATES = COMPARISONS | {
     *("isnan", "isinf", "isfinite", "signbit"),

@@ -6,9 +6,10 @@ from dataclasses import replace
 import torch
 
 from lanewise.core.dim import Dim
-from lanewise.graph.build import Builder, broadcast, dims_in, type_of
+from lanewise.graph.build import Builder, dims_in, type_of
 from lanewise.graph.ir import REDUCTIONS, Node, Region, Type
 from lanewise.graph.pointwise import POINTWISE
+from lanewise.ops.layout import broadcast
 
 
 class InvalidGraph(ValueError):

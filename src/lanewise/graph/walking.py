@@ -41,23 +41,9 @@ def ancestry(nodes: Iterable[Node]) -> list[Node]:
     return ordered
 
 
-def mapped(region: Region, change: Callable[[Node], Node], new: dict[Node, Node]) -> Region:
-    """A copy with ``change(node)`` for each param and node, whose inputs are already replaced.
-
-    ``change`` drops a node by returning one of its operands. ``new`` gains every replacement.
-    """
-    for old in region.params:
-        new[old] = change(old)
-    nodes = []
-    for old in region.nodes:
-        args = tuple(new.get(arg, arg) for arg in old.args)
-        regions = tuple(mapped(inner, change, new) for inner in old.regions)
-        node = replace(old, args=args, regions=regions) if regions or args != old.args else old
-        new[old] = change(node)
-        if new[old] not in args:
-            nodes.append(new[old])
-    params, results = ([new.get(n, n) for n in part] for part in (region.params, region.results))
-    return Region(tuple(params), tuple(nodes), tuple(results))
+def with_inputs(node: Node, args: tuple[Node, ...], regions: tuple[Region, ...]) -> Node:
+    """The node itself if nothing changes."""
+    return replace(node, args=args, regions=regions) if regions or args != node.args else node
 
 
 def rebuild(
@@ -71,8 +57,7 @@ def rebuild(
     for node in region.nodes:
         args = tuple(new.get(arg, arg) for arg in node.args)
         regions = tuple(rebuild(inner, rule, new) for inner in node.regions)
-        changed = args != node.args or regions
-        new[node] = rule(replace(node, args=args, regions=regions) if changed else node, nodes)
+        new[node] = rule(with_inputs(node, args, regions), nodes)
     params, results = ([new.get(n, n) for n in part] for part in (region.params, region.results))
     return Region(tuple(params), tuple(nodes), tuple(results))
 

@@ -11,7 +11,7 @@ from lanewise.core.registry import lowering, rule
 from lanewise.core.tensor import Tensor
 from lanewise.core.trees import arguments_in
 from lanewise.ops.layout import any_batched, sizes_of
-from lanewise.ops.promotion import default_dtype_of
+from lanewise.ops.promotion import default_dtype_of, python_type_of
 from lanewise.ops.shapes import listed, with_memory_format
 
 CASTS = {
@@ -72,9 +72,7 @@ def _new(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
 def _full(_: Any, size: Any, fill_value: Any, **options: Any) -> Any:
     if not isinstance(fill_value, Tensor):
         return NotImplemented
-    dtype = fill_value.dtype
-    kind = 0j if dtype.is_complex else 0.0 if dtype.is_floating_point else 0
-    default = dtype if dtype == torch.bool else default_dtype_of(kind)
+    default = default_dtype_of(python_type_of(fill_value.dtype)())
     device = options.get("device") or torch.get_default_device()
     value = fill_value.detach().reshape(()).to(device, options.get("dtype") or default)
     return value.expand(tuple(size)).clone()

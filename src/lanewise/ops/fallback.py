@@ -16,6 +16,7 @@ from lanewise.core.registry import Op, op_of, rule
 from lanewise.core.torch_private import shares_storage, vmap_without_loops
 from lanewise.core.trees import arguments_in, map_arguments
 from lanewise.ops.layout import labelled, sizes_of
+from lanewise.ops.promotion import is_inexact
 
 Dims = tuple[Dim, ...]
 
@@ -74,7 +75,7 @@ def lane_by_lane(func: Any, *args: Any, **kwargs: Any) -> Any:
 @rule("linspace", "logspace")
 def _spaced(func: Any, *args: Any, **kwargs: Any) -> Any:
     """Under ``torch.vmap`` these round to integers in another way."""
-    is_whole = (dtype := kwargs.get("dtype")) and not (dtype.is_floating_point or dtype.is_complex)
+    is_whole = (dtype := kwargs.get("dtype")) and not is_inexact(dtype)
     return lane_by_lane(func, *args, **kwargs) if is_whole else NotImplemented
 
 

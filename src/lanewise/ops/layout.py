@@ -1,6 +1,6 @@
 """Moves between one lane's axes and those of the data that holds all lanes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any
 
@@ -55,3 +55,19 @@ def unfolded(data: torch.Tensor, dims: tuple[Dim, ...], own_sizes: Sequence[int]
     if len(dims) + len(own_sizes) > 1:
         data = data.unflatten(0, (*sizes_of(dims), *own_sizes))
     return Batched(data, dims)
+
+
+def broadcast(shapes: Iterable[tuple[int, ...]]) -> tuple[int, ...]:
+    """The first use of ``torch.broadcast_shapes`` costs a third of a second of imports."""
+    result: tuple[int, ...] = ()
+    for shape in shapes:
+        if shape == result:
+            continue
+        rank = max(len(shape), len(result))
+        pairs = list(
+            zip(*((1,) * (rank - len(s)) + tuple(s) for s in (result, shape)), strict=True)
+        )
+        if any(a != b and 1 not in (a, b) for a, b in pairs):
+            raise RuntimeError(f"the shapes {result} and {tuple(shape)} do not broadcast")
+        result = tuple(b if a == 1 else a for a, b in pairs)
+    return result

@@ -9,6 +9,7 @@ from lanewise.core.batched import Batched, as_batched, dims_of
 from lanewise.core.registry import lowering, op_of, rule
 from lanewise.ops.contraction import Term, contract, without_autocast
 from lanewise.ops.layout import Value
+from lanewise.ops.promotion import is_inexact
 from lanewise.ops.shared_weights import linear_of_shared, unspread
 
 _RANKS = {"mm": (2, 2), "mv": (2, 1), "dot": (1, 1), "bmm": (3, 3)}
@@ -36,7 +37,7 @@ def _with_addend(func: Any, *args: Any, beta: Any = 1, alpha: Any = 1, **kwargs:
     if kwargs or len(args) != 3 or beta == 0 or alpha == 0:
         return NotImplemented
     addend, left, right = args
-    if not left.dtype.is_floating_point and not left.dtype.is_complex:
+    if not is_inexact(left.dtype):
         alpha, beta = int(alpha), int(beta)  # torch gives them the type of the operands
     name = op_of(func).name
     product: Any = {"addmm": torch.mm, "addmv": torch.mv}.get(name, torch.bmm)

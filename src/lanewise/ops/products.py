@@ -12,7 +12,9 @@ from lanewise.core.dim import Dim
 from lanewise.core.registry import rule
 from lanewise.core.torch_private import any_autocast_is_on
 from lanewise.ops.contraction import Term, contract, without_autocast
+from lanewise.ops.layout import broadcast
 from lanewise.ops.pointwise import pointwise
+from lanewise.ops.promotion import is_inexact
 
 MAX_FACTORS = 12
 
@@ -120,25 +122,16 @@ def deferred(left: Batched, right: Batched) -> Product | None:
             return None
     if (dtype := left.dtype) is not right.dtype or left.device != right.device:
         return None
-    shape = _broadcast_shape(left.shape, right.shape)
-    if shape is None or not (dtype.is_floating_point or dtype.is_complex):
+    if not is_inexact(dtype):
         return None
+    if (shape := left.shape) != right.shape:
+        shape = torch.Size(broadcast([shape, right.shape]))
     (factors, scale), (more, more_scale) = _factors_of(left), _factors_of(right)
     if len(factors) + len(more) > MAX_FACTORS or not (
         factors[0].data.numel() and more[0].data.numel()
     ):
         return None
     return Product(factors + more, scale * more_scale, shape)
-
-
-def _broadcast_shape(one: torch.Size, other: torch.Size) -> torch.Size | None:
-    if one == other:
-        return one
-    rank = max(len(one), len(other))
-    pairs = list(zip(*((1,) * (rank - len(s)) + tuple(s) for s in (one, other)), strict=True))
-    if any(a != b and 1 not in (a, b) for a, b in pairs):
-        return None
-    return torch.Size(b if a == 1 else a for a, b in pairs)
 
 
 @rule("mul", "multiply", "__mul__", "__rmul__", fresh=True)

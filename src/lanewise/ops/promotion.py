@@ -13,6 +13,15 @@ def _category(dtype: torch.dtype) -> int:
     return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def python_type_of(dtype: torch.dtype) -> type:
+    """That of ``item()``."""
+    return NUMBERS[_category(dtype)]
+
+
 def default_dtype_of(number: Any) -> torch.dtype:
     if isinstance(number, bool | int):
         return torch.bool if isinstance(number, bool) else torch.int64

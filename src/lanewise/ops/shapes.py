@@ -11,7 +11,7 @@ from lanewise.core.reading import repack
 from lanewise.core.registry import lowering, op_of, rule
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
-from lanewise.ops.layout import any_batched, data_axis, labelled, lane_axis, sizes_of
+from lanewise.ops.layout import any_batched, broadcast, data_axis, labelled, lane_axis, sizes_of
 from lanewise.ops.metadata import lane_like
 from lanewise.ops.signatures import AXIS_KEYWORDS, signature_of
 
@@ -88,9 +88,8 @@ def _expand(_: Any, value: Any, *args: Any, implicit: bool = False, **kwargs: An
 @lowering("broadcast_tensors")
 def _broadcast_tensors(_: Any, *args: Any) -> Any:
     tensors = listed(args, {})
-    with no_torch_function():
-        blanks = torch.broadcast_tensors(*(torch.empty(()).expand(x.shape) for x in tensors))
-    return tuple(x.expand(blank.shape) for x, blank in zip(tensors, blanks, strict=True))
+    shape = broadcast(x.shape for x in tensors)
+    return tuple(x.expand(shape) for x in tensors)
 
 
 @rule("repeat", fresh=True)

@@ -25,19 +25,16 @@ from lanewise.core.torch_private import (
 )
 from lanewise.core.trees import leaves, map_leaves
 from lanewise.ops.autograd import covers, pulled_back
+from lanewise.ops.promotion import is_inexact
 
 # From tensors to the tensors to differentiate, and anything else.
 Function = Callable[[list[torch.Tensor]], tuple[list[torch.Tensor], Any]]
 
 
-def is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
-
-
 def checked_leaves(tree: Any, role: str) -> list[torch.Tensor]:
     found = [x.as_tensor() if isinstance(x, TensorLike) else x for x in leaves(tree)]
     for leaf in found:
-        if not isinstance(leaf, torch.Tensor) or not is_inexact(leaf):
+        if not isinstance(leaf, torch.Tensor) or not is_inexact(leaf.dtype):
             raise RuntimeError(
                 f"{role} must be floating-point tensors, but one is {describe(leaf)}"
             )

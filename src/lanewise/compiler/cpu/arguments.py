@@ -2,9 +2,8 @@
 
 import struct
 
-import torch
-
 from lanewise.compiler.cpu.text import Function
+from lanewise.compiler.lane.analysis import buffer_uses
 from lanewise.compiler.lane.program import Program
 
 # The first words tell the runtime what to run; ``runtime.launch`` says what they mean.
@@ -20,7 +19,7 @@ class Arguments:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.accumulated = sorted(
-            {s.attribute for s in program.body.walk() if s.op == "accumulate"}
+            n for n, use in buffer_uses(program).items() if use == "accumulate"
         )
         self._starts = []
         words = len(HEADER) + program.grid_rank
@@ -43,11 +42,6 @@ class Arguments:
     def scalar(self, function: Function, position: int) -> str:
         kind = "double" if self.program.scalars[position].is_floating_point else "i64"
         return _word(function, self._scalars + position, kind)
-
-
-def widest(dtype: torch.dtype) -> torch.dtype:
-    """The type in which scalars are passed and sums are kept."""
-    return torch.float64 if dtype.is_floating_point else torch.int64
 
 
 def _word(function: Function, position: int, kind: str) -> str:

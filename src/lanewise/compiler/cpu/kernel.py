@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from lanewise.compiler.cpu import jit, runtime
-from lanewise.compiler.cpu.arguments import Arguments, widest
+from lanewise.compiler.cpu.arguments import Arguments
 from lanewise.compiler.cpu.layout import cost
 from lanewise.compiler.cpu.module import write_module
 from lanewise.compiler.cpu.scratch import LARGEST_GROUP, SPAN
 from lanewise.compiler.lane.printer import format_program
-from lanewise.compiler.lane.program import Program
+from lanewise.compiler.lane.program import Program, widest
 
 # An axis shorter than this leaves most of a group idle.
 _SHORT_AXIS = 32
@@ -57,9 +57,6 @@ class CpuKernel:
 
     def source(self) -> str:
         return write_module(self._program, self._any_axis(), self._target)
-
-    def assembly(self) -> str:
-        return jit.assembly(self.source(), self._target)
 
     def __call__(
         self, grid: Sequence[int], buffers: Sequence[torch.Tensor], scalars: Sequence[int | float]

@@ -1,11 +1,11 @@
 """Decides what stays scalar, and how many vectors are in flight."""
 
 from collections.abc import Iterable, Iterator
+from itertools import product
 
 from lanewise.compiler.cpu.jit import Target
-from lanewise.compiler.lane.program import RARE, Block, Statement, Value
-
-LOOPS = ("loop", "for")
+from lanewise.compiler.lane.program import LOOPS, RARE, Block, Statement, Value
+from lanewise.compiler.reachability import reachable
 
 # Rough cycles for one vector. Anything else costs 1.
 _COSTS = {
@@ -24,17 +24,16 @@ def varying_values(body: Block, axis: int, also: Iterable[Value] = ()) -> set[Va
     Unlike ``analysis.uniform_values``, this keeps the other axes' positions scalar, and so too the
     counter of a loop that lanes leave at different times: those still in it agree.
     """
-    users: dict[Value, list[Value]] = {}
-    pending = list(also)
+    edges: list[tuple[Value, Value]] = []
+    starts = list(also)
 
     def flows(sources: Iterable[Value], *targets: Value) -> None:
-        for source in sources:
-            users.setdefault(source, []).extend(targets)
+        edges.extend(product(sources, targets))
 
     for statement in body.walk():
         op, args, results = statement.op, statement.args, statement.results
         if op in ("pop", "near_top") or (op == "lane" and statement.attribute == axis):
-            pending.extend(results)
+            starts.extend(results)
         elif op in LOOPS:
             (inner,) = statement.blocks
             for slot in range(-len(results), 0):
@@ -47,12 +46,7 @@ def varying_values(body: Block, axis: int, also: Iterable[Value] = ()) -> set[Va
                 for choice, result in zip(block.yields, results, strict=True):
                     flows([choice], result)
 
-    varying: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in varying:
-            varying.add(value)
-            pending.extend(users.get(value, ()))
-    return varying
+    return reachable(starts, edges)
 
 
 def usual(block: Block) -> Iterator[Statement]:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import torch
 
-from lanewise.compiler.cpu.arguments import Arguments, widest
+from lanewise.compiler.cpu.arguments import Arguments
 from lanewise.compiler.cpu.arithmetic import as_line, cast, from_stored, to_stored
 from lanewise.compiler.cpu.runtime import thread_field
 from lanewise.compiler.cpu.vectors import STORED, Form, Group, Lanes, uniform
-from lanewise.compiler.lane.program import LOADED_AS
+from lanewise.compiler.lane.program import LOADED_AS, widest
 
 
 class Place(NamedTuple):

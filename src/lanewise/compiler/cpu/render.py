@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from lanewise.compiler.cpu.arguments import Arguments, widest
+from lanewise.compiler.cpu.arguments import Arguments
 from lanewise.compiler.cpu.arithmetic import cast, compute
 from lanewise.compiler.cpu.jit import Target
 from lanewise.compiler.cpu.layout import cost
@@ -20,7 +20,7 @@ from lanewise.compiler.cpu.tape import Tape, tape_of
 from lanewise.compiler.cpu.text import Function, Module
 from lanewise.compiler.cpu.vectors import Group, Held, Lanes, Line, constant, is_literal, uniform
 from lanewise.compiler.lane.analysis import free_values
-from lanewise.compiler.lane.program import ARITHMETIC, RARE, Block, Statement, Value
+from lanewise.compiler.lane.program import ARITHMETIC, RARE, Block, Statement, Value, widest
 
 # A pure block that costs no more than this is run without asking whether any lane wants it.
 _CHEAP = 12

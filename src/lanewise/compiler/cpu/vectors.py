@@ -1,6 +1,5 @@
 """Values and masks for a group of lanes that spans several vector registers."""
 
-import ctypes
 import struct
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,6 +8,7 @@ import torch
 
 from lanewise.compiler.cpu.jit import Target
 from lanewise.compiler.cpu.text import Function
+from lanewise.compiler.lane.builder import as_held
 
 # How each dtype lies in memory.
 STORED = {
@@ -50,10 +50,8 @@ def constant(number: bool | int | float, dtype: torch.dtype) -> Lanes:
     if dtype == torch.bool:
         return uniform(dtype, "true" if number else "false")
     if dtype.is_floating_point:
-        rounded = ctypes.c_float(number).value if dtype == torch.float32 else number
-        return uniform(dtype, "0x" + struct.pack(">d", rounded).hex())
-    wrapped = (ctypes.c_int32 if dtype == torch.int32 else ctypes.c_int64)(int(number))
-    return uniform(dtype, str(wrapped.value))
+        return uniform(dtype, "0x" + struct.pack(">d", as_held(number, dtype)).hex())
+    return uniform(dtype, str(as_held(number, dtype)))
 
 
 def is_literal(operand: str) -> bool:

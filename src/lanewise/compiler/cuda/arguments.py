@@ -31,11 +31,6 @@ _SCALAR_CODES = {
 }
 
 
-def summed_as(dtype: torch.dtype) -> torch.dtype:
-    """Atomics add one term at a time, which in float32 would lose the digits of a long sum."""
-    return torch.float64 if dtype.is_floating_point else torch.int64
-
-
 def sum_type(dtype: torch.dtype) -> str:
     return "double" if dtype.is_floating_point else "u64"
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 
 from lanewise.compiler.cuda import driver
-from lanewise.compiler.cuda.arguments import Arguments, summed_as
+from lanewise.compiler.cuda.arguments import Arguments
 from lanewise.compiler.cuda.expressions import LIBDEVICE
 from lanewise.compiler.cuda.render import THREADS_PER_BLOCK, render
 from lanewise.compiler.lane.functions import expand
-from lanewise.compiler.lane.program import Kernel, Program
+from lanewise.compiler.lane.program import Kernel, Program, widest
 from lanewise.compiler.lane.simplify import simplify
 
 _MOST_BLOCKS = (1 << 31) - 1
@@ -44,7 +44,7 @@ class CudaKernel:
             return True
         passed = list(buffers)
         for number in self._summed:
-            wide = summed_as(buffers[number].dtype)
+            wide = widest(buffers[number].dtype)
             if buffers[number].dtype != wide:
                 passed[number] = torch.zeros_like(buffers[number], dtype=wide)
         succeeded = self._run(grid, passed, scalars)

@@ -4,9 +4,10 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import combinations
 
-from lanewise.compiler.lane.analysis import definitions, free_values, reachable
+from lanewise.compiler.lane.analysis import definitions, free_values
 from lanewise.compiler.lane.derivatives import FLAT
 from lanewise.compiler.lane.program import WRITES, Block, Program, Statement, Value
+from lanewise.compiler.reachability import between
 
 # The blocks around a statement, outermost first, each with its statement on the way there.
 Path = tuple[tuple[Block, Statement], ...]
@@ -41,7 +42,7 @@ class Activity:
         ]
         loads = [s.results[0] for s in statements if s.op == "load" and s.attribute in wanted]
         stores = [s.args[0] for s in statements if self.is_seed(s)]
-        self.active = reachable(loads, flows) & reachable(stores, [(b, a) for a, b in flows])
+        self.active = between(loads, stores, flows)
 
         self.sinks: dict[Value, Sink] = {}  # by the result of each active load
         self.sinks_at: dict[Statement, list[Sink]] = {}

@@ -1,9 +1,10 @@
 """Facts about lane programs that several passes and renderers need."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from itertools import product
 
-from lanewise.compiler.lane.program import EFFECTS, Block, Program, Statement, Value
+from lanewise.compiler.lane.program import Block, Program, Statement, Value
+from lanewise.compiler.reachability import reachable
 
 
 def free_values(block: Block) -> list[Value]:
@@ -27,26 +28,6 @@ def free_values(block: Block) -> list[Value]:
 def definitions(block: Block) -> dict[Value, Statement]:
     """The statement that gives each value, parameters aside."""
     return {result: statement for statement in block.walk() for result in statement.results}
-
-
-def reachable(starts: Iterable[Value], edges: Iterable[tuple[Value, Value]]) -> set[Value]:
-    """The starts, and all the values that edges lead to from them."""
-    targets: dict[Value, list[Value]] = {}
-    for source, target in edges:
-        targets.setdefault(source, []).append(target)
-    found: set[Value] = set()
-    pending = list(starts)
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending.extend(targets.get(value, ()))
-    return found
-
-
-def has_effects(statement: Statement) -> bool:
-    return statement.op in EFFECTS or any(
-        inner.op in EFFECTS for block in statement.blocks for inner in block.walk()
-    )
 
 
 def buffer_uses(program: Program) -> dict[int, str]:
@@ -103,22 +84,6 @@ def uniform_values(program: Program) -> set[Value]:
         else:
             flows(args, *results)
     return defined - reachable(varying, edges)
-
-
-def private_buffers(program: Program) -> set[int]:
-    """The buffers of which no element is touched by two lanes, so that adding needs no atomics."""
-    axes = {s.results[0]: s.attribute for s in program.body.walk() if s.op == "lane"}
-    common: dict[int, set[tuple[int, int]]] = {}
-    for statement in program.body.walk():
-        if statement.op in ("load", "store", "accumulate"):
-            index = statement.args[statement.op != "load" :]
-            placed = {(place, axes[i]) for place, i in enumerate(index) if i in axes}
-            common[statement.attribute] = common.get(statement.attribute, placed) & placed
-    return {
-        position
-        for position, placed in common.items()
-        if len({axis for _, axis in placed}) == program.grid_rank
-    }
 
 
 def implications(

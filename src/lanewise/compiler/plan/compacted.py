@@ -8,6 +8,7 @@ import torch
 
 from lanewise.compiler.plan.cut import Cut
 from lanewise.compiler.plan.steps import LaneFailed, Live, Signature, Step, Values, actual, fetch
+from lanewise.control.compaction import rows_where
 from lanewise.core.batched import Batched
 from lanewise.core.cotangents import keep_zeros_zero
 from lanewise.core.dim import Dim
@@ -211,7 +212,7 @@ class Loop(_Compacted):
         while True:
             staying = int(going.count_nonzero())
             if staying < count:
-                leaving = _rows_where(~going, count - staying)
+                leaving = rows_where(~going, count - staying)
                 pieces.append((rows[leaving], self._finished(held, leaving, outer)))
                 if not staying:
                     return pieces
@@ -247,7 +248,7 @@ class Loop(_Compacted):
         count = len(going) - len(leaving)
         size = sum(held[slot].numel() for slot in self._moving if owned[slot])
         if not (self._is_plain and going.is_cpu and size > _WORTH_FILLING):
-            kept = _rows_where(going, count)
+            kept = rows_where(going, count)
             for slot in self._moving:
                 held[slot], owned[slot] = _select(held[slot], kept), True
             return rows[kept]
@@ -264,8 +265,3 @@ def _select(data: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     if data.requires_grad:
         keep_zeros_zero(data)
     return data.index_select(0, rows.to(data.device))
-
-
-def _rows_where(mask: torch.Tensor, count: int) -> torch.Tensor:
-    """Given their count, a device need not be waited for."""
-    return (mask.nonzero() if mask.is_cpu else mask.nonzero_static(size=count))[:, 0]

@@ -14,8 +14,9 @@ from lanewise.compiler.plan.lowering import At, Lowering, Rule
 from lanewise.compiler.plan.nodes import dtype_of
 from lanewise.compiler.plan.pointwise import convert
 from lanewise.compiler.plan.scopes import Index, Task, points, ready
-from lanewise.graph.build import broadcast, dims_of, shape_of
+from lanewise.graph.build import dims_of, shape_of
 from lanewise.graph.ir import Node
+from lanewise.ops.layout import broadcast
 
 # 2**64 over the golden ratio, as an int64. Its multiples lie far apart, so that a few counters
 # fold into one without their sizes.

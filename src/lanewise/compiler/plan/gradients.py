@@ -1,10 +1,11 @@
 """Which nodes gradients pass through."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 from lanewise.compiler.plan.nodes import CONTROL
+from lanewise.compiler.reachability import between
 from lanewise.graph.ir import Node, Region
+from lanewise.ops.promotion import is_inexact
 
 
 def active_nodes(region: Region, inputs: Iterable[Node], outputs: Iterable[Node]) -> set[Node]:
@@ -12,13 +13,7 @@ def active_nodes(region: Region, inputs: Iterable[Node], outputs: Iterable[Node]
     inputs = list(inputs)
     if not inputs:
         return set()
-    users: dict[Node, list[Node]] = defaultdict(list)
-    sources: dict[Node, list[Node]] = defaultdict(list)
-    for source, user in _edges(region):
-        if _carries_gradient(user):
-            users[source].append(user)
-            sources[user].append(source)
-    return _reached(inputs, users) & _reached(outputs, sources)
+    return between(inputs, outputs, (edge for edge in _edges(region) if _carries_gradient(edge[1])))
 
 
 def _edges(region: Region) -> Iterator[tuple[Node, Node]]:
@@ -38,16 +33,4 @@ def _edges(region: Region) -> Iterator[tuple[Node, Node]]:
 
 
 def _carries_gradient(node: Node) -> bool:
-    kind = node.type.dtype if node.type else None
-    return node.op != "detach" and (kind is None or kind.is_floating_point or kind.is_complex)
-
-
-def _reached(start: Iterable[Node], following: Mapping[Node, list[Node]]) -> set[Node]:
-    pending = list(start)
-    reached = set(pending)
-    for node in pending:
-        for other in following[node]:
-            if other not in reached:
-                reached.add(other)
-                pending.append(other)
-    return reached
+    return node.op != "detach" and (node.type is None or is_inexact(node.type.dtype))

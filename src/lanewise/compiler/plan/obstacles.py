@@ -15,29 +15,16 @@ from lanewise.compiler.plan.nodes import (
     is_small,
     reduced_size,
 )
-from lanewise.compiler.plan.prepare import is_torch_s_job
+from lanewise.compiler.plan.prepare import is_left_to_torch
 from lanewise.compiler.plan.survey import Survey
 from lanewise.graph.build import dims_of, shape_of
 from lanewise.graph.ir import Node, is_ragged
 from lanewise.graph.pullback import Pullback
 
 # Calls whose names hold one of these have tuned libraries behind them, whatever their size.
-_LIBRARIES = (
-    *(
-        "matmul",
-        "conv",
-        "attention",
-        "linear",
-        "einsum",
-        "linalg",
-        "fft",
-        "pool",
-        "embedding",
-        "sort",
-    ),
-    *("layer_norm", "batch_norm", "group_norm", "instance_norm", "rms_norm", "lstm", "gru", "rnn"),
-    *("topk", "interpolate", "grid_sample", "cdist", "cholesky", "inverse", "det", "svd"),
-)
+_LIBRARIES = """matmul conv attention linear einsum linalg fft pool embedding sort layer_norm
+    batch_norm group_norm instance_norm rms_norm lstm gru rnn topk interpolate grid_sample cdist
+    cholesky inverse det svd""".split()
 
 
 class Obstacle(NamedTuple):
@@ -100,7 +87,7 @@ def _left_to_torch(survey: Survey, node: Node) -> Obstacle | None:
         if (
             op not in reductions.RULES
             or not reduced_size(node)
-            or (at_top and is_torch_s_job(node))
+            or (at_top and is_left_to_torch(node))
         ):
             return Obstacle("library", "its operand is in memory, so there is nothing to fuse")
     elif op == "matmul":

@@ -9,6 +9,7 @@ from lanewise.compiler.lane.functions import FUNCTIONS
 from lanewise.compiler.lane.program import LOADED_AS
 from lanewise.compiler.plan.nodes import dtype_of
 from lanewise.graph.ir import Node
+from lanewise.graph.pointwise import DIVISIONS
 
 Rule = Callable[..., Scalar]
 
@@ -65,7 +66,6 @@ _ON_INTEGERS: dict[str, Rule] = {
     "trunc_divide": _op("quotient"),
 }
 _ON_BOOLS = {"eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
-_DIVISIONS = {"floor_divide", "trunc_divide", "remainder", "fmod"}
 _RENAMED = {"remainder": "modulo"}
 _CHEAP = {*_ON_FLOATS, *_ON_INTEGERS, "where", "clamp", "clamp_min", "clamp_max", "relu", "sign"}
 
@@ -91,7 +91,7 @@ def is_pointwise(node: Node) -> bool:
 
 
 def divides_integers(node: Node) -> bool:
-    return node.op in _DIVISIONS and not dtype_of(node).is_floating_point
+    return node.op in DIVISIONS and not dtype_of(node).is_floating_point
 
 
 def is_costly(node: Node) -> bool:

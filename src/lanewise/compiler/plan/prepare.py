@@ -26,7 +26,7 @@ def is_at_rest(node: Node) -> bool:
     return node.op in ("param", "call") or (node.op == "matmul" and not is_small(node))
 
 
-def is_torch_s_job(node: Node) -> bool:
+def is_left_to_torch(node: Node) -> bool:
     """Whether torch does this reduction or softmax at least as well as a kernel would."""
     size = reduced_size(node)
     return size == 0 or (size > REGISTERS and is_at_rest(node.args[0]))
@@ -111,7 +111,7 @@ def _decompose(node: Node, nodes: list[Node]) -> Node:
     if (
         node.op in ("softmax", "logsumexp", "norm")
         and dtype_of(node.args[0]).is_floating_point
-        and not is_torch_s_job(node)
+        and not is_left_to_torch(node)
     ):
         formula = _Formula(node, nodes)
         return formula.cast(getattr(formula, node.op)(), dtype_of(node))

@@ -52,7 +52,7 @@ def settle(pending: Exit | None) -> None:
         branch(test, lambda: settle(then()), lambda: settle(otherwise()), *variables)
 
 
-class SteppedLoop:
+class Loop:
     """``while test(): body()``. ``code`` are the functions of the user's that these two call."""
 
     def __init__(
@@ -65,7 +65,10 @@ class SteppedLoop:
     ) -> None:
         self._test, self._body = test, body
         self._cells, self._carried, self._code = cells, carried, code
-        self._state: Any = None  # until lanes first part, they may do as they like
+
+
+class SteppedLoop(Loop):
+    _state: Any = None  # until lanes first part, they may do as they like
 
     def run(self) -> None:
         if isinstance(outcome := self._step(self._test()), Parting):

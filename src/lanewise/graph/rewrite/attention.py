@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 
 from lanewise.core.dim import Dim
-from lanewise.graph.build import Builder, broadcast, dims_in, type_of
+from lanewise.graph.build import Builder, dims_in, type_of
 from lanewise.graph.calls import FIRST, Call
 from lanewise.graph.ir import Node
 from lanewise.graph.rewrite.contraction import SHORTEST
 from lanewise.graph.rewrite.expressions import Axes, number_in
 from lanewise.graph.rewrite.rules import NodeRule, Pattern
 from lanewise.ops.fused_attention import Attention
+from lanewise.ops.layout import broadcast
 
 _KEPT = Pattern(lambda mask, scores: torch.where(mask, scores, -inf))
 _DROPPED = Pattern(lambda mask, scores: torch.where(mask, -inf, scores))

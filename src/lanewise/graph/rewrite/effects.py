@@ -1,8 +1,7 @@
 """What a node may do besides giving a value, which limits how it may be dropped or moved."""
 
 from lanewise.graph.ir import Node
-
-_DIVISIONS = frozenset({"floor_divide", "trunc_divide", "remainder", "fmod"})
+from lanewise.graph.pointwise import DIVISIONS
 
 
 def draws(node: Node) -> bool:
@@ -16,7 +15,7 @@ def may_raise(node: Node) -> bool:
     """Whether some values of its operands would make the node raise, or never finish."""
     if node.op == "switch":
         return any(may_raise(inner) for region in node.regions for inner in region.nodes)
-    if node.op in _DIVISIONS:
+    if node.op in DIVISIONS:
         divisor = node.args[1]
         assert divisor.type is not None
         if divisor.type.dtype.is_floating_point:

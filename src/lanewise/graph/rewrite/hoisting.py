@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from math import prod
 
 from lanewise.core.dim import Dim
@@ -11,7 +10,7 @@ from lanewise.graph.ir import REDUCTIONS, Node, Region
 from lanewise.graph.pointwise import POINTWISE
 from lanewise.graph.rewrite.effects import may_raise
 from lanewise.graph.rewrite.record import Applied
-from lanewise.graph.walking import test_of
+from lanewise.graph.walking import test_of, with_inputs
 
 _SAFE_IN_ANY_LANE = frozenset({*POINTWISE, *REDUCTIONS, "arange", "bind", "move", "cast", "detach"})
 # A larger invariant of each lane would cost more to carry through a loop than to compute again.
@@ -34,7 +33,7 @@ def hoist(region: Region, applied: list[Applied]) -> Region:
         for old in region.nodes:
             args = tuple(new.get(arg, arg) for arg in old.args)
             regions = tuple(visit(inner, around, old) for inner in old.regions)
-            node = replace(old, args=args, regions=regions) if regions or args != old.args else old
+            node = with_inputs(old, args, regions)
             depth, outermost = len(around) - 1, max((depths[arg] for arg in args), default=0)
             while depth > outermost and _gains_by_leaving(node, *around[depth][1:]):
                 depth -= 1

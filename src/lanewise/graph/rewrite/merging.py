@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from lanewise.graph.build import Builder, type_of
 from lanewise.graph.ir import Node, Region, is_ragged
 from lanewise.graph.rewrite.effects import draws
 from lanewise.graph.rewrite.record import Applied
-from lanewise.graph.walking import copied, inputs_of, kept, rebuild
+from lanewise.graph.walking import copied, inputs_of, kept, rebuild, with_inputs
 
 # The nodes between the two are copied into every branch.
 _MOST_COPIED = 32
@@ -25,7 +23,7 @@ def merge_switches(region: Region, applied: list[Applied]) -> Region:
                 continue
             args = tuple(map(current, old.args))
             regions = tuple(map(visit, old.regions))
-            node = replace(old, args=args, regions=regions) if regions or args != old.args else old
+            node = with_inputs(old, args, regions)
             new[old] = node
             if node.op != "switch" or not (between := _between(nodes, node)):
                 nodes.append(node)

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from lanewise.core.errors import user_line
-from lanewise.graph.build import Builder, broadcast, type_of
+from lanewise.graph.build import Builder, type_of
 from lanewise.graph.ir import Node, Region
 from lanewise.graph.rewrite.expressions import (
     ALONG_AXES,
@@ -22,6 +22,7 @@ from lanewise.graph.rewrite.expressions import (
 )
 from lanewise.graph.rewrite.record import Applied
 from lanewise.graph.walking import rebuild
+from lanewise.ops.layout import broadcast
 from lanewise.unify import Var, unify
 
 MAX_CHAIN = 64  # rewrites of what other rewrites made

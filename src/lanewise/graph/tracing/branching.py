@@ -18,17 +18,15 @@ from lanewise.graph.tracing.ragged import Path, Ragged
 from lanewise.graph.tracing.site import on_device
 from lanewise.graph.tracing.store import Store, is_traced
 from lanewise.graph.tracing.symbols import Block, Symbol, TracedCell
+from lanewise.ops.promotion import python_type_of
 
 
 def symbol_as(store: Store, option: Any, kind: Type) -> Symbol:
     """One of the options of a join, as a value of the joined type."""
     builder = store.builder
     if not isinstance(option, torch.Tensor):
-        dtype = kind.dtype
-        number = float if dtype.is_floating_point else bool if dtype == torch.bool else int
-        value = 0 if option is UNSET else option
-        value = value if dtype.is_complex else number(value)
-        return store.symbol(builder.constant(value, dtype, kind.device, kind.shape))
+        value = python_type_of(kind.dtype)(0 if option is UNSET else option)
+        return store.symbol(builder.constant(value, kind.dtype, kind.device, kind.shape))
     symbol = store.read(option)
     node = on_device(builder, builder.cast(symbol.node, kind.dtype), kind.device)
     return store.symbol(node, symbol.dims, symbol.requires_grad, symbol.strides)

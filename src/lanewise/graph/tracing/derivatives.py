@@ -18,7 +18,7 @@ from lanewise.graph.pullback import Pullback
 from lanewise.graph.rewrite.effects import draws
 from lanewise.graph.rewrite.pruning import prune
 from lanewise.graph.tracing.store import Store
-from lanewise.graph.walking import captures, mapped
+from lanewise.graph.walking import captures, kept, rebuild
 from lanewise.transforms.linearization import Function
 
 
@@ -56,7 +56,7 @@ class TracedLinearization:
         self._constants = [node for node in captures(region) if node not in marks]
         new: dict[Node, Node] = {node: param(type_of(node)) for node in (*marks, *self._constants)}
         params = tuple(new.values())
-        self._region = replace(mapped(region, _same, new), params=params)
+        self._region = replace(rebuild(region, kept, new), params=params)
         tracked = any(given.first.requires_grad for given in store.inputs)
         self._is_nested = self._grad_enabled and (tracked or store.linearizations > 0)
 
@@ -99,7 +99,3 @@ class TracedLinearization:
         seeds = [torch.ones_like(output) for output in self.outputs]
         pull: Callable[[list], tuple] = lambda own: (self.pull(own), None)  # noqa: E731
         return TracedLinearization(self._store, pull, seeds)
-
-
-def _same(node: Node) -> Node:
-    return node

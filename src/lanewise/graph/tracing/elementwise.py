@@ -9,12 +9,12 @@ import torch
 
 from lanewise.core.errors import Untraceable
 from lanewise.core.torch_private import SPLITS_TIES
-from lanewise.graph.build import broadcast
 from lanewise.graph.ir import Node
 from lanewise.graph.pointwise import COMPARISONS, POINTWISE, PREDICATES
 from lanewise.graph.tracing.probing import is_dense, probe
 from lanewise.graph.tracing.site import RULES, Site, on_device, records
-from lanewise.ops.promotion import result_dtype
+from lanewise.ops.layout import broadcast
+from lanewise.ops.promotion import python_type_of, result_dtype
 
 _SPELLINGS = {
     **{name: name for name in POINTWISE},
@@ -83,8 +83,7 @@ def elementwise(site: Site, op: str, operands: Sequence[Any]) -> Any:
     def converted(operand: Any, dtype: torch.dtype) -> Node:
         if isinstance(operand, torch.Tensor):
             return on_device(site.builder, site.node(operand, dtype), device)
-        kind = float if dtype.is_floating_point else bool if dtype == torch.bool else int
-        return site.builder.constant(kind(operand), dtype, device)
+        return site.builder.constant(python_type_of(dtype)(operand), dtype, device)
 
     nodes = [converted(x, torch.bool) for x in operands[: op == "where"]]
     nodes += [converted(x, dtype) for x in promoted]

@@ -15,7 +15,7 @@ from lanewise.graph.build import dims_in, union
 from lanewise.graph.ir import Type
 from lanewise.graph.tracing.making import drawing_dims, without_draws
 from lanewise.graph.tracing.site import Site, on_device
-from lanewise.graph.tracing.symbols import is_inexact
+from lanewise.ops.promotion import is_inexact
 
 _RAGGED = frozenset(
     "nonzero argwhere masked_select bincount unique_consecutive unique_dim _unique _unique2".split()

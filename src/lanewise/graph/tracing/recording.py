@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
-import random
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -27,8 +25,10 @@ from lanewise.core.reach import MAX_VALUES, Snapshot
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
-from lanewise.core.trees import check_depth, map_leaves, take_apart, with_leaves
+from lanewise.core.trees import map_leaves, with_leaves
 from lanewise.graph.ir import Node, Region
+from lanewise.graph.tracing.arguments import Arguments
+from lanewise.graph.tracing.generators import GeneratorWatch
 from lanewise.graph.tracing.ragged import Ragged
 from lanewise.graph.tracing.store import Store, is_traced
 from lanewise.graph.tracing.tracer import Tracer
@@ -38,31 +38,7 @@ ATOMS = frozenset(
     {int, float, bool, complex, str, bytes, type(None), type(...), range}
     | {torch.dtype, torch.device, torch.Size, torch.layout, torch.memory_format}
 )
-_all_leaves = frozenset({torch.Tensor, torch.nn.Parameter, Tensor, Number, int, float}).issuperset
 _IMMUTABLE = (Dim, Enum, type, ModuleType, slice, np.generic, np.dtype)
-
-
-class Arguments:
-    """The leaves of a call's arguments. ``form`` is equal for calls with the same containers."""
-
-    __slots__ = ("form", "leaves", "tree")
-
-    def __init__(self, args: tuple, kwargs: dict[str, Any]) -> None:
-        self.tree = args, kwargs
-        self.leaves: list[Any] = []
-        if not kwargs and _all_leaves(map(type, args)):
-            self.form: Any = len(args)
-            self.leaves += args
-            return
-        self.form = self._flattened(args, 0), self._flattened(kwargs, 0) if kwargs else None
-
-    def _flattened(self, tree: Any, depth: int) -> Any:
-        if isinstance(tree, torch.Tensor) or (parts := take_apart(tree)) is None:
-            self.leaves.append(tree)
-            return None
-        check_depth(depth)
-        children = [self._flattened(child, depth + 1) for child in parts.children]
-        return type(tree), tuple(parts.keys) if type(tree) is not tuple else None, *children
 
 
 @dataclass(slots=True)
@@ -129,7 +105,7 @@ def record(
             f"the function can reach more than {MAX_VALUES:,} Python values, too many to watch "
             "for changes; keep large data in tensors"
         )
-    generators = _Generators(snapshot)
+    generators = GeneratorWatch(snapshot)
     noted: list[Untraceable] = []
     token = refusals.set(noted)
     try:
@@ -153,38 +129,6 @@ def record(
 def _holds_traced(snapshot: Snapshot) -> bool:
     values = snapshot.seen.values()
     return any(is_traced(x) or isinstance(x, Number | Choice | Ragged) for x in values)
-
-
-class _Generators:
-    """Python's and NumPy's, whose draws a graph would repeat for ever."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._access: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
-            (random.getstate, random.setstate),
-            (np.random.get_state, np.random.set_state),
-        ]
-        for item in snapshot.seen.values():
-            if type(item) is random.Random:
-                self._access.append((item.getstate, item.setstate))
-            elif isinstance(item, np.random.RandomState):
-                self._access.append((item.get_state, item.set_state))
-            elif isinstance(item, np.random.Generator):
-                bits = item.bit_generator
-                self._access.append(
-                    (lambda b=bits: b.state, lambda state, b=bits: setattr(b, "state", state))  # type: ignore[misc]
-                )
-        self._states = [get() for get, _ in self._access]
-
-    def check(self) -> None:
-        if pickle.dumps(self._states) != pickle.dumps([get() for get, _ in self._access]):
-            raise Untraceable(
-                "the function draws from Python's or NumPy's generator; draw with torch, or pass "
-                "the numbers in"
-            )
-
-    def restore(self) -> None:
-        for (_, put), state in zip(self._access, self._states, strict=True):
-            put(state)
 
 
 class _Recorder:

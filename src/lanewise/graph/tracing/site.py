@@ -18,8 +18,9 @@ from lanewise.graph.ir import Node
 from lanewise.graph.pointwise import POINTWISE
 from lanewise.graph.tracing.probing import Outcome, probe
 from lanewise.graph.tracing.store import Store
-from lanewise.graph.tracing.symbols import Symbol, is_inexact
+from lanewise.graph.tracing.symbols import Symbol
 from lanewise.graph.tracing.views import Detached, Step
+from lanewise.ops.promotion import is_inexact
 
 Rule = Callable[..., Any]
 R = TypeVar("R", bound=Rule)
