@@ -40,6 +40,7 @@ def main():
         (distances(anomalies, e) - observed).square().sum().backward()  # summed over the ranks
         optimiser.step()
     print(f"Rank {dist.get_rank()}: {len(anomalies.to_local()):,} lanes, e = {e.item():.4f}")
+    dist.barrier()  # so that no rank closes its connections while another uses them
     dist.destroy_process_group()
 
 

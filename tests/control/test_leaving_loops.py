@@ -138,3 +138,33 @@ def test_wide_results_return_to_their_lanes(mode):
         return x
 
     assert_equals_loop(mode(fn), fn, (torch.randn(9, 1 << 14), torch.arange(9) % 3))
+
+
+def waits_for_two_tests(x):
+    while True:
+        x = x.sin()
+        if x > 0 and x < 0.5:
+            return torch.stack([x, x])
+
+
+def waits_for_a_nested_exit(x):
+    while True:
+        is_positive = 1 if x > 0 else 0
+        is_large = 1 if x > 0.5 else 0
+        if is_positive > is_large:
+            if x < 0.4:
+                break
+        x = x.sin()
+    return torch.stack([x, x])
+
+
+@in_modes("vmap", "structured", "compiled")
+@pytest.mark.parametrize("fn", [waits_for_two_tests, waits_for_a_nested_exit])
+def test_an_endless_loop_ends_without_lanes(fn, mode):
+    assert mode(fn)(torch.empty(0)).shape == (0, 2)
+
+
+@pytest.mark.parametrize("fn", [waits_for_two_tests, waits_for_a_nested_exit])
+def test_an_endless_loop_ends_on_an_empty_dim(fn):
+    i = lw.dims(1)
+    assert lw.structured(fn)(torch.empty(0)[i]).order(i).shape == (0, 2)

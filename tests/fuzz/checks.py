@@ -126,7 +126,12 @@ def _check_each_gradient(fn, args):
         scalar, vector, *_ = fn(*args)
         return scalar + vector.sum()
 
-    want = loop(torch.func.grad(loss, (0, 4)), IN_DIMS)(*args)
+    def plain_gradients(*args):  # torch.func.grad has other formulas, with other NaNs
+        args = [x.clone().requires_grad_(k in (0, 4)) for k, x in enumerate(args)]
+        total = loss(*args) + args[0].new_zeros((), requires_grad=True)
+        return torch.autograd.grad(total, (args[0], args[4]), materialize_grads=True)
+
+    want = loop(plain_gradients, IN_DIMS)(*args)
     each = lw.vmap(lw.grad(lw.structured(loss), (0, 4)), IN_DIMS)
     for run in (each, lw.compile(each)):
         for ours, theirs in zip(run(*args), want, strict=True):

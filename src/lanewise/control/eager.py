@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -21,6 +22,8 @@ from lanewise.control.compaction import (
 from lanewise.control.joining import Arrival, join_arrivals
 from lanewise.core import calling
 from lanewise.core.agreement import agreed_value
+from lanewise.core.dim import Dim
+from lanewise.core.guesses import Answers
 from lanewise.core.lanes import Lanes
 from lanewise.core.reading import value_of
 from lanewise.core.scope import ROOT, current_scope
@@ -39,7 +42,7 @@ class Eager:
             sources, flat = over_live_lanes(choice)
             groups = _rows_by_branch(flat, len(branches))
         if not flat.shape[0]:
-            return _without_lanes(branches)
+            return _without_lanes(sources, branches)
         if len(groups) < 2:
             return branches[next(iter(groups))]()
         parent, arrivals = current_scope().lanes, []
@@ -90,12 +93,18 @@ class Eager:
 ROOT.interpreter = Eager()
 
 
-def _without_lanes(branches: Sequence[Callable[[], Any]]) -> Any:
-    """No lane decides, so the first branch that gets through shows the shapes."""
-    for branch in branches[:-1]:
+_answers: WeakKeyDictionary[Dim, Answers] = WeakKeyDictionary()  # for each dim of size 0
+
+
+def _without_lanes(dims: Sequence[Dim], branches: Sequence[Callable[[], Any]]) -> Any:
+    """No lane decides, so any branch that gets through shows the shapes."""
+    empty = next(dim for dim in dims if not dim.size)
+    first = _answers.setdefault(empty, Answers()).among(len(branches))
+    *others, last = *branches[first:], *branches[:first]
+    for branch in others:
         with contextlib.suppress(Exception):
             return branch()
-    return branches[-1]()
+    return last()
 
 
 def _rows_by_branch(choice: torch.Tensor, branches: int) -> dict[int, torch.Tensor]:

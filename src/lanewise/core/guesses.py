@@ -1,5 +1,6 @@
 """Answers for an empty batch, whose code asks for Python values that no lane has."""
 
+import random
 from collections import Counter
 
 from lanewise.core.errors import Source, user_line
@@ -7,22 +8,36 @@ from lanewise.core.errors import Source, user_line
 MAX_PATHS = 64
 
 
+class Answers:
+    """Each line gets every answer in turn, and then a seeded series that no loop can keep step
+    with. So loops end, whatever combination of answers they wait for."""
+
+    def __init__(self) -> None:
+        self._times: Counter[Source] = Counter()
+        self._series = random.Random(0)
+
+    def among(self, count: int) -> int:
+        line = user_line()
+        self._times[line] += 1
+        return (
+            self._times[line] - 1 if self._times[line] <= count else self._series.randrange(count)
+        )
+
+
 class Guesses:
-    """Searches for a path that raises nothing. Each line gets no and yes in turn, so loops end."""
+    """Searches for a path that raises nothing."""
 
     def __init__(self) -> None:
         self._flipped: list[bool] = []  # for each question of this run, if it gets the other answer
         self._asked = 0
-        self._times: Counter[Source] = Counter()
+        self._answers = Answers()
         self._errors: list[Exception] = []
 
     def next(self) -> bool:
         if self._asked == len(self._flipped):
             self._flipped.append(False)
-        line = user_line()
-        self._times[line] += 1
         self._asked += 1
-        return (self._times[line] % 2 == 0) != self._flipped[self._asked - 1]
+        return bool(self._answers.among(2)) != self._flipped[self._asked - 1]
 
     def backtrack(self, error: Exception) -> None:
         """Sets up the next path; raises the first error if there is none."""
@@ -34,4 +49,4 @@ class Guesses:
             raise self._errors[0]
         self._flipped[-1] = True
         self._asked = 0
-        self._times.clear()
+        self._answers = Answers()
