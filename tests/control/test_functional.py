@@ -161,3 +161,23 @@ def test_branches_that_disagree(other, words):
 def test_bad_calls(call, error, words):
     with pytest.raises(error, match=words):
         eval(call, {"lw": lw, "torch": torch, "x": torch.ones(3), "f": lambda x: x})
+
+
+def _jitter(x):
+    return x + torch.rand(())
+
+
+@pytest.mark.parametrize(
+    "noisy",
+    [
+        lambda x: lw.cond(x > 0, _jitter, torch.neg, (x,)),
+        lambda x: lw.while_loop(lambda x, n: n < 1, lambda x, n: (_jitter(x), n + 1), (x, x * 0))[
+            0
+        ],
+        lw.structured(lambda x: _jitter(x) if x > 0 else x),
+        lw.compile(lambda x: _jitter(x)),
+    ],
+)
+def test_lanes_of_dims_draw_for_themselves_while_they_agree(noisy):
+    i = lw.dims(1)
+    assert len(noisy(torch.ones(8)[i]).order(i).unique()) == 8

@@ -226,3 +226,24 @@ def test_an_index_scatters_but_in_a_structured_function_each_lane_has_its_own_te
     assert one_hot(labels[i]).tolist() == [1, 0, 1]
     for fn in (lw.structured(one_hot), lw.compile(one_hot)):
         assert fn(labels[i]).order(i).tolist() == [[0, 0, 1], [1, 0, 0]]
+
+
+@pytest.mark.parametrize("op", [torch.linalg.vecdot, torch.cosine_similarity, torch.trapezoid])
+@pytest.mark.parametrize("shapes", [((3, 3), (3,)), ((3,), (3, 3)), ((3, 2, 4), (3, 4))])
+def test_operands_of_two_ranks_line_up_along_a_dim(op, shapes):
+    (a, b), k = map(torch.randn, shapes), dims(1)
+    rank = max(a.ndim, b.ndim)
+    padded = [x[(slice(None), *[None] * (rank - x.ndim))] for x in (a, b)]
+    assert_same(op(a[k], b[k], dim=k), op(*padded, dim=0))
+
+
+@pytest.mark.parametrize("op", [torch.any, torch.all])
+@pytest.mark.parametrize("shape", [(4,), (4, 3)])
+def test_any_and_all_over_no_axes_reduce_nothing(op, shape):
+    x, i = torch.rand(shape) > 0.5, dims(1)
+    assert_same(op(x[i], dim=()).order(i), x)
+
+
+def test_a_format_spec_asks_for_a_single_value():
+    with pytest.raises(RuntimeError, match="no single Python value"):
+        format(torch.ones(2)[dims(1)], ".2f")

@@ -127,7 +127,7 @@ def _check_each_gradient(fn, args):
         return scalar + vector.sum()
 
     def plain_gradients(*args):  # torch.func.grad has other formulas, with other NaNs
-        args = [x.clone().requires_grad_(k in (0, 4)) for k, x in enumerate(args)]
+        args = [x.clone().requires_grad_(x.dtype == torch.float64) for x in args]
         total = loss(*args) + args[0].new_zeros((), requires_grad=True)
         return torch.autograd.grad(total, (args[0], args[4]), materialize_grads=True)
 

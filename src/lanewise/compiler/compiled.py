@@ -115,7 +115,7 @@ class Compiled:
         if not isinstance(program, Program):
             return self._fall_back(program, args, kwargs)
         try:
-            if scope.frames and program.draws:
+            if program.draws and (scope.frames or scope.mapped):
                 raise _DrawsInVmap
             if program.plan.fallbacks:
                 self._report_fallbacks(program)
@@ -209,7 +209,7 @@ class Compiled:
     ) -> Any:
         """A kernel only tells that a lane failed. The eager path raises the loop's exception."""
         if isinstance(failure, _DrawsInVmap):
-            reason = "it draws random numbers under a vmap; compile the vmap instead"
+            reason = "it draws random numbers under a vmap or @lw.structured; compile that instead"
             return self._fall_back(Refusal(reason, None), args, kwargs)
         result = run_eagerly(self._fn, args, kwargs)
         if program.draws:

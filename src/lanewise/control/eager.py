@@ -78,6 +78,9 @@ class Eager:
             count = int(data.count_nonzero())
             return count > 0 if count in (0, data.numel()) else None
 
+    def is_local(self, tensor: Any) -> bool:
+        return tensor._lanes is current_scope().lanes
+
     def agreed(self, tensor: torch.Tensor) -> torch.Tensor:
         value = value_of(tensor)
         with no_torch_function():

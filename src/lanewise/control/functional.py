@@ -8,10 +8,15 @@ from typing import Any
 import torch
 
 from lanewise.control.merge import Mismatch, describe, merge
+from lanewise.control.numbers import Number
+from lanewise.core.dim import Dim
+from lanewise.core.dispatch import entering
+from lanewise.core.reading import released
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import StandIn
+from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import jit_is_tracing
-from lanewise.core.trees import map_leaves
+from lanewise.core.trees import leaves, map_leaves
 from lanewise.ops.promotion import is_inexact
 
 
@@ -100,7 +105,18 @@ def _branch(index: torch.Tensor, branches: Sequence[Callable[..., Any]], operand
         # Containers are rebuilt, so that one branch does not see what another put in them.
         return lambda: branch(*map_leaves(lambda leaf: leaf, operands))
 
-    return current_scope().interpreter.switch(index, [applied(branch) for branch in branches])
+    interpreter, sides = current_scope().interpreter, [applied(branch) for branch in branches]
+    return _in_each_lane([index], lambda: interpreter.switch(index, sides))
+
+
+def _in_each_lane(deciding: Any, code: Callable[[], Any]) -> Any:
+    """Lanes of dims draw for themselves, also while they happen to agree on their path."""
+    scope, dims = current_scope(), dims_among(leaves(deciding))
+    if dims <= scope.mapped:
+        return code()
+    with entering(mapped=scope.mapped | dims):
+        result = code()
+    return map_leaves(released, result, reuse=True)
 
 
 def while_loop(
@@ -125,7 +141,8 @@ def while_loop(
         check_same_type(carry, following, "body_fn")
         return following
 
-    return tuple(current_scope().interpreter.while_loop(test, step, list(carried_inputs)))
+    run = current_scope().interpreter.while_loop
+    return tuple(_in_each_lane(carried_inputs, lambda: run(test, step, list(carried_inputs))))
 
 
 def check_same_type(before: Any, after: Any, role: str) -> None:
@@ -137,3 +154,9 @@ def check_same_type(before: Any, after: Any, role: str) -> None:
             f"{role} turns carry{mismatch.path} from {old} into {new}; "
             "a carried value must keep its structure, dtype and shape"
         ) from None
+
+
+def dims_among(leaves: list[Any]) -> frozenset[Dim]:
+    """A dim that is itself passed is the function's to index with and to reduce."""
+    carried = (dim for x in leaves if isinstance(x, Tensor | Number) for dim in x.dims)
+    return frozenset(carried).difference(x for x in leaves if isinstance(x, Dim))

@@ -50,6 +50,7 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> An
                 with recording_grad():
                     value = value.packed()
             cells[cell] = Cell(value, scope)
+            cells[cell].is_copy = True
             for twin in cell.living_twins():
                 if not (isinstance(twin, Cell) and _born_in(twin, *ending)):
                     cells[cell].pair(twin)
@@ -123,7 +124,7 @@ class _Joiner:
         first = given[0][0]
         if all(option is first and self._outlives(option, lanes) for option, lanes in given):
             return first
-        with no_torch_function(), torch.enable_grad():
+        with no_torch_function(), recording_grad():
             device = like.device or self._siblings[0].rows.device
             values = [_value_in(option, lanes, like, device) for option, lanes in pairs]
             flats = {lanes.dim for lanes in self._siblings}
@@ -134,6 +135,7 @@ class _Joiner:
             ]
             data = self._unflattened(pieces)
             joined: Any = own(Batched(data, (*self._sources, *others)), self._scope)
+        joined._cell.is_copy = True
         for option, lanes in given:
             self._note_alias(joined._cell, option, lanes)
         return joined

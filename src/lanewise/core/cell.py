@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from lanewise.core.dim import Dim
+    from lanewise.core.lanes import Lanes
     from lanewise.core.registry import Op
     from lanewise.core.scope import Scope
 
@@ -20,15 +21,20 @@ class Cell:
 
     # Defaults on the class, since every result makes a cell and few change these.
     version = 0
-    # For torch.autograd.grad: if a branch has read the cell, and the version and value that
-    # repacking replaced.
-    gathered = False
+    # For torch.autograd.grad: if a branch has read the cell, the version and value that
+    # repacking replaced, and if it stands for others whose lanes were joined or dropped.
+    gathered = is_copy = False
     unpacked: tuple[int, Any] | None = None
     twins: weakref.WeakValueDictionary[int, Any] | None = None
 
     def __init__(self, value: Any, scope: Scope | None) -> None:
         self.value = value
         self.scope = scope
+
+    @property
+    def home(self) -> Lanes | None:
+        """The lanes that were live where it was made."""
+        return self.scope.lanes if self.scope else None
 
     def entangle(self, original: Any) -> None:
         """Notes that in some lanes this copy should have been ``original`` itself, a cell or a
@@ -49,7 +55,7 @@ class Cell:
         return list(self.twins.values()) if self.twins else []
 
     def _shares_lanes(self, other: Cell) -> bool:
-        own, others = (cell.scope and cell.scope.lanes for cell in (self, other))
+        own, others = self.home, other.home
         return not own or not others or own.within(others) or others.within(own)
 
     def _remember(self, twin: Any) -> None:

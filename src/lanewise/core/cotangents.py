@@ -34,6 +34,10 @@ def keep_zeros_zero(source: torch.Tensor) -> None:
         pending += (upstream for upstream, _ in node.next_functions)
 
 
+def is_upstream_of_a_gather(node: Any) -> bool:
+    return _MARK in node.metadata
+
+
 def _is_finite(grad: torch.Tensor | None) -> bool:
     return grad is None or (not is_wrapped(grad) and bool(grad.detach().sum().isfinite()))
 

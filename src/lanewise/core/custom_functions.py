@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import inspect
 import sys
+from functools import reduce
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 from weakref import ref
@@ -20,12 +21,18 @@ from lanewise.core import reading, tensor
 from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched, dims_of
 from lanewise.core.cell import Cell
+from lanewise.core.cotangents import is_upstream_of_a_gather
 from lanewise.core.dispatch import entering
 from lanewise.core.errors import Untraceable
 from lanewise.core.reading import tensor_of, value_of
 from lanewise.core.scope import ambient, current_scope
 from lanewise.core.tensor import Tensor
-from lanewise.core.torch_private import enabling_forward_grad, forward_codes, no_torch_function
+from lanewise.core.torch_private import (
+    enabling_forward_grad,
+    forward_codes,
+    has_values,
+    no_torch_function,
+)
 
 # Where a frame of a Function's forward keeps its application; no variable can have this name.
 _KEY = "<lanewise>"
@@ -149,7 +156,9 @@ class _Backward:
         self.keeper: torch.Tensor | None = None
         self.input_dims = {k: anchor.dims for k, anchor in call.anchors.items()}
 
-    def __call__(self, outputs: tuple, cotangents: tuple) -> list[torch.Tensor | None]:
+    def __call__(
+        self, outputs: tuple, cotangents: tuple, may_be_unused: bool
+    ) -> list[torch.Tensor | None]:
         token = ambient.set(self.scope.changed(functorch_level=sys.maxsize))
         saved = zip(self.positions, outputs, self.output_dims, strict=True)
         self.node.lanewise_outputs = {k: Batched(data, dims) for k, data, dims in saved}
@@ -163,18 +172,40 @@ class _Backward:
                     given[k] = tensor_of(Batched(data, dims))
                 grads = self.node.apply(*given)
                 grads = grads if isinstance(grads, tuple) else (grads,)
-                return [self._summed(grads[k], dims) for k, dims in self.input_dims.items()]
+                idle = self._idle_lanes(cotangents) if may_be_unused and self.dims else None
+                return [self._summed(grads[k], dims, idle) for k, dims in self.input_dims.items()]
         finally:
             del self.node.lanewise_outputs
             ambient.reset(token)
 
-    def _summed(self, grad: torch.Tensor | None, dims: tuple) -> torch.Tensor | None:
+    def _idle_lanes(self, cotangents: tuple) -> Batched:
+        with no_torch_function():
+            zeros = [(x == 0).unsqueeze(-1).flatten(len(self.dims)).all(-1) for x in cotangents]
+            return Batched(reduce(torch.logical_and, zeros), self.dims)
+
+    def _without(self, idle: Batched, grad: Batched) -> Batched:
+        """Where a lane did not use the results, the loop would not have run the backward."""
+        grad = grad.leading(self.dims)
+        mask = idle.aligned(grad.dims, grad.ndim)
+        data = grad.data.masked_fill(mask & ~grad.data.isfinite(), 0)
+        if has_values(data) and bool((mask & (data != 0)).any()):
+            raise RuntimeError(
+                f"the backward of {self.node._forward_cls.__name__} turns a zero cotangent into a "
+                "gradient, and a branch or loop may have left its result unused in some lanes; "
+                "apply it inside the branch that uses it, or use vmap without @lw.structured"
+            )
+        return Batched(data, grad.dims)
+
+    def _summed(
+        self, grad: torch.Tensor | None, dims: tuple, idle: Batched | None
+    ) -> torch.Tensor | None:
         """An input that lanes share gets the sum of their gradients."""
         if grad is None:
             return None
         value = value_of(grad)
         others = [dim for dim in dict.fromkeys((*self.dims, *value.dims)) if dim not in set(dims)]
         with no_torch_function():
+            value = value if idle is None else self._without(idle, value)
             data = value.expanded((*others, *dims))
             return data.sum(list(range(len(others)))) if others else data
 
@@ -194,7 +225,7 @@ class _Bridge(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor) -> tuple:
-        return None, None, *ctx.call(ctx.saved_tensors, cotangents)
+        return None, None, *ctx.call(ctx.saved_tensors, cotangents, is_upstream_of_a_gather(ctx))
 
 
 def _mark(made: Tensor) -> None:

@@ -31,7 +31,8 @@ def dims_drawn_along(scope: Scope, name: str) -> tuple[Dim, ...]:
     if any(frame.randomness == "error" for frame in scope.frames):
         raise refused_draw(name)
     narrowed_dims = scope.lanes.roots if scope.lanes else ()
-    every = dict.fromkeys([*(frame.dim for frame in scope.frames), *narrowed_dims])
+    mapped = sorted(scope.mapped, key=lambda dim: dim._serial)
+    every = dict.fromkeys([*(frame.dim for frame in scope.frames), *narrowed_dims, *mapped])
     return scope.visible([d for d in every if not (d._frame and d._frame.randomness == "same")])
 
 

@@ -45,6 +45,9 @@ def separate_failing_lanes(
                 [dim],
                 f"an op fails on the whole batch but on no part of it ({error}); try chunk_size",
             )
+    if len(mapped) > 1:  # every slice has a lane that fails, but that need not be every lane
+        outer = running_frames(mapped)[0].dim
+        regroup(Batched(torch.arange(outer.size), (outer,)), "an op raises in some lanes")
 
 
 def _bisect(dim: Dim, attempt: Callable[[Callable[[Any], Any]], Any]) -> torch.Tensor:

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import torch
 
+from lanewise.core.lanes import savable
 from lanewise.core.torch_private import has_values, no_torch_function
 
 # With fewer elements in a piece, a call for each costs more than a second copy of all.
@@ -28,7 +29,7 @@ class Interleaving:
         first = pieces[0]
         is_large = sum(piece.numel() for piece in pieces) >= _LEAST_SCATTERED * len(pieces)
         if not is_large or not all(_can_be_scattered(piece, first.dtype) for piece in pieces):
-            return torch.cat(list(pieces)).index_select(0, self._origins.to(first.device))
+            return torch.cat(list(pieces)).index_select(0, savable(self._origins).to(first.device))
         with no_torch_function():
             whole = first.new_empty((sum(map(len, self._rows)), *first.shape[1:]))
             for rows, piece in zip(self._rows, pieces, strict=True):

@@ -22,7 +22,9 @@ _AS_IT_IS = nullcontext()
 
 
 def recording_grad() -> AbstractContextManager[Any]:
-    """For copies of lanes, which may be used again under another grad mode."""
+    """For copies that the loop would not make, which may be used again under another mode."""
+    if torch.is_inference_mode_enabled():
+        return torch.inference_mode(False)
     return _AS_IT_IS if torch.is_grad_enabled() else torch.enable_grad()
 
 
@@ -80,6 +82,7 @@ class Lanes:
     def scatter(self, live: Batched, home: Batched) -> None:
         """Writes to ``home`` the changed result of ``narrow(home)``."""
         home, index = self._addressed(home)
+        index = list(map(savable, index))
         home.data.index_put_(tuple(index), live.aligned((self.dim, *home.dims[len(index) :])))
 
     def read(self, cell: Cell) -> Batched:
@@ -144,11 +147,17 @@ def _stamp_of(cell: Cell) -> tuple[int, int]:
     return cell.version, write_count(cell.value.data)
 
 
+def savable(index: torch.Tensor) -> torch.Tensor:
+    """Autograd refuses an index that was made in inference mode."""
+    return index.clone() if index.is_inference() else index
+
+
 def take_lanes(value: Batched, index: Sequence[torch.Tensor], dim: Dim) -> Batched:
     """Replaces the leading dims by ``dim``, keeping the order of each lane's strides."""
     data, count = value.data, len(index)
     if data.requires_grad:
         keep_zeros_zero(data)
+        index = list(map(savable, index))
     order = None if data.is_contiguous() else value.memory_order()
     if order is not None:
         data = data.permute(order)

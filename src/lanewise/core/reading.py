@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from lanewise.core.agreement import regroup
 from lanewise.core.batched import Batched, as_batched
 from lanewise.core.cell import BASE, Cell, View
-from lanewise.core.lanes import Lanes
+from lanewise.core.lanes import Lanes, recording_grad
 from lanewise.core.registry import Op
 from lanewise.core.scope import Scope, current_scope
 from lanewise.core.tensor import Tensor, make_tensor
@@ -60,13 +61,34 @@ def read(tensor: Tensor, lanes: Lanes | None) -> Batched:
             "this tensor was made while a function was being traced and has no values; "
             "return it from that function instead of storing it"
         )
-    value = lanes.read(cell) if lanes else cell.value
-    check_in_scope(value, lanes)
-    for view in tensor._views:
+    views, value = tensor._views, cell.value
+    if lanes is not None and (early := count_before_narrowing(cell, views, lanes)):
+        check_in_scope(value, lanes)
+        cell.gathered = True
+        for view in views[:early]:
+            value = apply_view(view, value, cell.home)
+        views, value = views[early:], lanes.narrow(value)
+    else:
+        value = lanes.read(cell) if lanes else value
+        check_in_scope(value, lanes)
+    for view in views:
         value = narrowed(apply_view(view, value, lanes), lanes)
     if at_home and not tensor._applications:
         tensor._value, tensor._stamp = value, cell.version
     return value
+
+
+def count_before_narrowing(cell: Cell, views: Sequence[View], lanes: Lanes) -> int:
+    """How many views must be applied to all lanes. Narrowed first, a cell would be copied whole
+    for each of the lanes that one of these views tells apart, and their writes would collide."""
+    if not views or lanes.hidden.isdisjoint(cell.value.dims):
+        return 0
+    binding = (
+        count
+        for count, view in enumerate(views, 1)
+        if view.op.write_back is None and not lanes.hidden.isdisjoint(view.adds)
+    )
+    return max(binding, default=0)
 
 
 def narrowed(value: Batched, lanes: Lanes | None) -> Batched:
@@ -133,7 +155,7 @@ def repack(tensor: torch.Tensor) -> None:
         return
     with no_torch_function():
         if not value.data.is_contiguous() and not _dense(value):
-            with torch.enable_grad():
+            with recording_grad():
                 cell.value = value.packed()
             cell.version += 1
             cell.unpacked = cell.version, value

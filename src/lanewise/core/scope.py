@@ -40,6 +40,9 @@ class Interpreter(Protocol):
     def uniform(self, test: torch.Tensor) -> bool | None:
         """The value of a 0-d bool tensor, if all live lanes are known to have the same."""
 
+    def is_local(self, tensor: Any) -> bool:
+        """Whether no lanes but the live ones can hold this Tensor."""
+
     def agreed(self, tensor: torch.Tensor) -> torch.Tensor:
         """The plain value that the tensor has in all live lanes; regroups them until it has one."""
 

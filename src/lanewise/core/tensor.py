@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell, View
 from lanewise.core.lanes import Lanes, roots_of
+from lanewise.core.scope import current_scope
 from lanewise.core.torch_private import forward_grad_enabled, make_wrapper, no_torch_function
 
 if TYPE_CHECKING:
@@ -80,6 +82,11 @@ class Tensor(torch.Tensor):
 
     def _become(self, other: Tensor) -> None:
         """Takes on the other's identity, for ops such as ``squeeze_`` that change no element."""
+        if not current_scope().interpreter.is_local(self):
+            refuse_batching(
+                "a branch or loop changes in place the shape or the history of a tensor from "
+                "outside it; use the op's out-of-place form, such as x = x.detach()"
+            )
         self._cell, self._views, self._value = other._cell, other._views, other._value
         self._lanes, self._stamp, self._form = other._lanes, other._stamp, other._form
         with no_torch_function():

@@ -12,8 +12,8 @@ from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell, View
 from lanewise.core.dim import Dim
 from lanewise.core.errors import DimensionBindError
-from lanewise.core.lanes import Lanes, roots_of
-from lanewise.core.reading import apply_view, check_in_scope, view_arguments
+from lanewise.core.lanes import Lanes, recording_grad, roots_of
+from lanewise.core.reading import apply_view, check_in_scope, count_before_narrowing, view_arguments
 from lanewise.core.scope import Scope
 
 ALIASED = (
@@ -34,7 +34,7 @@ def write(
     check_in_scope(cell.value, lanes)
     if cell.twins:
         refuse_batching(ALIASED)
-    home = cell.scope.lanes if cell.scope else None
+    home = cell.home
     if lanes is not None and lanes is not home:
         varying = [*varying, lanes.dim]
     missing = missing_dims(cell, views, roots_of(varying, seen_from=home), home)
@@ -42,7 +42,7 @@ def write(
     # The gradient of the lanes that do not write may need the old values.
     spares_others = lanes is not home and cell.scope is not None and cell.value.requires_grad
     if missing or spares_others:
-        with torch.enable_grad():
+        with recording_grad():
             cell.value = cell.value.leading(missing).packed()
     cell.version += 1
 
@@ -54,13 +54,19 @@ def write(
             stores.append(partial(lanes.scatter, live, value))
         return live
 
-    value = live_part(cell.value)
-    for view in views:
-        base, value = value, apply_view(view, value, lanes)
+    def viewed(base: Batched, view: View, within: Lanes | None) -> Batched:
+        value = apply_view(view, base, within)
         if view.op.write_back is not None:
-            args, kwargs = view_arguments(view, base, lanes)
+            args, kwargs = view_arguments(view, base, within)
             stores.append(partial(view.op.write_back, value, *args, **kwargs))
-        value = live_part(value)
+        return value
+
+    value, early = cell.value, count_before_narrowing(cell, views, lanes) if lanes else 0
+    for view in views[:early]:
+        value = viewed(value, view, home)
+    value = live_part(value)
+    for view in views[early:]:
+        value = live_part(viewed(value, view, lanes))
     change(value)
     for store in reversed(stores):
         store()

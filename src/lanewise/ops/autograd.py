@@ -1,6 +1,7 @@
 """Torch's own autograd calls, on Tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -184,6 +185,24 @@ def _mapped(pull: Any, seeds: list[torch.Tensor]) -> list[torch.Tensor | None]:
     return [None if grad is None else next(stacked) for grad in found]
 
 
+def _upstream(nodes: Iterable[Any], barrier: Any = None) -> set[Any]:
+    found, pending = {None, barrier}, list(nodes)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += (source for source, _ in node.next_functions)
+    return found - {None, barrier}
+
+
+def _is_bypassed(tensor: torch.Tensor, source: Batched, outputs: Sequence[Batched]) -> bool:
+    """Whether the outputs may have used what this tensor is a copy of, and not the copy."""
+    if not isinstance(tensor, Tensor) or not tensor._cell.is_copy:
+        return False
+    with no_torch_function():
+        copy, ends = source.data.grad_fn, [output.data.grad_fn for output in outputs]
+    return not _upstream([copy]).isdisjoint(_upstream(ends, copy))
+
+
 @lowering(torch.autograd.grad)
 def _autograd_grad(
     func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any
@@ -194,7 +213,8 @@ def _autograd_grad(
             return func(outputs, inputs, grad_outputs, **options)
     values, sources = list(map(value_of, outputs)), list(map(differentiable_value, inputs))
     known = [source for source in sources if source is not None]
-    if len(known) < len(sources) or options.get("is_grads_batched"):
+    is_lost = len(known) < len(sources) or any(map(_is_bypassed, inputs, known, repeat(values)))
+    if is_lost or options.get("is_grads_batched"):
         refuse_batching("torch.autograd.grad cannot follow this input; use lw.grad or lw.vjp")
     lanes: set[frozenset[Dim]] = {frozenset(roots_of(source.dims)) for source in known}
     if len(lanes) > 1 or not covers(known, values):

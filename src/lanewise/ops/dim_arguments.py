@@ -24,6 +24,11 @@ _PLACING = frozenset(
     """transpose swapaxes swapdims permute movedim moveaxis unsqueeze unflatten stack
     diag_embed""".split()
 )
+# These broadcast two tensors. True where a plain vector of positions lies along the axis instead.
+_BROADCASTING = {
+    **dict.fromkeys(("linalg_vecdot", "cosine_similarity"), False),
+    **dict.fromkeys(("trapezoid", "trapz", "cumulative_trapezoid"), True),
+}
 
 
 def _get(tensor: Any, index: Any) -> Any:
@@ -97,10 +102,23 @@ def _called(func: Any, given: dict[int | str, Any]) -> Any:
     return func(*args, **{key: arg for key, arg in given.items() if isinstance(key, str)})
 
 
+def _of_one_rank(given: dict[int | str, Any], *, with_dims_only: bool) -> dict[int | str, Any]:
+    """So that the axes which the dims become line up, though torch aligns shapes at their ends."""
+    operands = {
+        place: x
+        for place, x in given.items()
+        if isinstance(x, torch.Tensor) and (dims_in(x) or not with_dims_only)
+    }
+    rank = max((x.ndim for x in operands.values()), default=0)
+    return given | {p: x[(None,) * (rank - x.ndim)] for p, x in operands.items() if x.ndim < rank}
+
+
 def _along_dims(op: Op, func: Any, given: dict[int | str, Any], axes: dict[int | str, Any]) -> Any:
     """Makes the dims the leading axes, calls the function there, and binds those that remain."""
     if op.name in _PLACING:
         raise TypeError(f"{op.name} takes positional axes; arrange dims with order() or index()")
+    if op.name in _BROADCASTING:
+        given = _of_one_rank(given, with_dims_only=_BROADCASTING[op.name])
     first = next(iter(given))
     subject = next(x for x in arguments_in(given[first]) if isinstance(x, torch.Tensor))
     named = checked_axes(subject, _members(list(axes.values())))

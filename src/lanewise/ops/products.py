@@ -9,6 +9,7 @@ import torch
 
 from lanewise.core.batched import Batched, as_batched
 from lanewise.core.dim import Dim
+from lanewise.core.lanes import recording_grad
 from lanewise.core.registry import rule
 from lanewise.core.torch_private import any_autocast_is_on
 from lanewise.ops.contraction import Term, contract, without_autocast
@@ -36,7 +37,7 @@ class Product(Batched):
     @property
     def data(self) -> torch.Tensor:  # type: ignore[override]
         if self._data is None:
-            with torch.enable_grad():
+            with recording_grad():
                 data = reduce(torch.mul, (x.aligned(self.dims, self.ndim) for x in self.factors))
                 self._data = (data if self.scale == 1 else data * self.scale).contiguous()
         return self._data

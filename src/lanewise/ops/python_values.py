@@ -94,7 +94,7 @@ def _format(func: Any, tensor: torch.Tensor, spec: str) -> Any:
     if not isinstance(tensor, Tensor):
         with no_torch_function():
             return func(tensor, spec)
-    if tensor.ndim or tensor.dims or (not spec and current_scope().interpreter.recording):
+    if tensor.ndim or (not spec and (tensor.dims or current_scope().interpreter.recording)):
         return format(repr(tensor), spec)
     return format(tensor.item(), spec)
 

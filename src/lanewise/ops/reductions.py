@@ -68,11 +68,9 @@ def _over_several(func: Any, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     value, name = args[0], op_of(func).name
     place, axes = axis_argument(func, args, kwargs)
-    if isinstance(axes, Sequence) and not axes and name in ("any", "all"):
-        return NotImplemented
     if place == "dim" and len(args) == 2 and isinstance(args[1], bool):  # std(x, unbiased)
         kwargs, args = {**kwargs, "unbiased": args[1]}, args[:1]
-    if axes is None or axes in ((), []):
+    if axes is None or (axes in ((), []) and name not in ("any", "all")):
         axes = range(max(value.ndim, 1))
     plain_sum = name == "sum" and len(args) + len(kwargs) == 1 + (place in (1, *kwargs))
     if plain_sum and isinstance(value, Product) and value.pending and value.ndim:

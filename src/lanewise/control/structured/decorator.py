@@ -8,12 +8,11 @@ from typing import Any, TypeVar, cast
 from weakref import WeakSet
 
 from lanewise.control.choices import Choice
-from lanewise.control.numbers import Number
+from lanewise.control.functional import dims_among
 from lanewise.control.structured.aliases import watches, watching
 from lanewise.control.structured.source import converted, prepared
 from lanewise.control.structured.statements import Unsupported
 from lanewise.core.authorship import is_foundation
-from lanewise.core.dim import Dim
 from lanewise.core.dispatch import entering
 from lanewise.core.reading import released
 from lanewise.core.scope import current_scope
@@ -59,12 +58,6 @@ def run_rewritten(fn: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -
     with entering(mapped=mapped), watching() if watches.get() is None else nullcontext():
         result = map_leaves(_resolved, fn(*args, **kwargs), reuse=True)
     return map_leaves(released, result, reuse=True)
-
-
-def dims_among(leaves: list[Any]) -> frozenset[Dim]:
-    """A dim that is itself passed is the function's to index with and to reduce."""
-    carried = (dim for x in leaves if isinstance(x, Tensor | Number) for dim in x.dims)
-    return frozenset(carried).difference(x for x in leaves if isinstance(x, Dim))
 
 
 def _resolved(leaf: Any) -> Any:

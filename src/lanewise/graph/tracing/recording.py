@@ -13,9 +13,9 @@ import numpy as np
 import torch
 
 from lanewise.control.choices import Choice
+from lanewise.control.functional import dims_among
 from lanewise.control.numbers import DTYPE_OF, Number
 from lanewise.control.structured.aliases import watching
-from lanewise.control.structured.decorator import dims_among
 from lanewise.control.structured.source import prepared
 from lanewise.core.dim import Dim
 from lanewise.core.dispatch import entering
@@ -150,7 +150,7 @@ class _Recorder:
         args, kwargs = with_leaves(arguments.tree, given)
         self._passed, form = len(passed), Arguments(args, kwargs).form
         tracer = Tracer(store)
-        mapped = current_scope().mapped | dims_among(given)
+        mapped = dims_among(given)
         with entering(interpreter=tracer, frames=self._frames, lanes=None, mapped=mapped):
             with watching():
                 result = prepared(fn)(*args, **kwargs)

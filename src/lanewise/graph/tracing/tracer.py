@@ -18,7 +18,7 @@ from lanewise.graph.tracing.derivatives import TracedLinearization
 from lanewise.graph.tracing.looping import record_loop
 from lanewise.graph.tracing.opaque import record_opaque, record_write
 from lanewise.graph.tracing.site import Site
-from lanewise.graph.tracing.store import Store
+from lanewise.graph.tracing.store import Store, is_traced
 from lanewise.graph.tracing.values import guessed, known
 
 # Calls, counting those of loop bodies that are traced more than once.
@@ -72,6 +72,9 @@ class Tracer:
     def uniform(self, test: torch.Tensor) -> bool | None:
         node = self.store.read(test).node
         return bool(node.params["value"]) if node.op == "constant" else None
+
+    def is_local(self, tensor: Any) -> bool:
+        return is_traced(tensor) and tensor._cell.block is self.store.block
 
     def agreed(self, tensor: torch.Tensor) -> torch.Tensor:
         return known(self.store, tensor)

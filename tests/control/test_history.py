@@ -1,0 +1,114 @@
+"""What branches and loops must not do to a tensor's gradient."""
+
+import pytest
+import torch
+
+import lanewise as lw
+from tests.modes import in_modes, on_dims
+from tests.oracle import assert_equals_loop, assert_same, loop
+
+X = torch.tensor([1.0, 2.0, 5.0, 0.5])
+
+
+def leaves_in_inference_mode(x):
+    while True:
+        with torch.inference_mode():
+            if x > 3:
+                break
+        x = x * 2
+    return x * x
+
+
+def chooses_in_inference_mode(x):
+    doubled = x * 2
+    with torch.inference_mode():
+        y = doubled if x > 1.5 else x
+    return y * x
+
+
+@in_modes("structured", "dims")
+@pytest.mark.parametrize("fn", [leaves_in_inference_mode, chooses_in_inference_mode])
+def test_inference_mode_cuts_only_what_is_computed_in_it(fn, mode):
+    assert_equals_loop(mode(fn), fn, (X.clone().requires_grad_(),))
+
+
+def test_a_product_that_is_read_in_inference_mode_keeps_its_history():
+    a, b = torch.randn(2, 3, requires_grad=True), torch.randn(3, 4)
+    i, j, k = lw.dims()
+    product = a[i, k] * b[k, j]
+    with torch.inference_mode():
+        product.abs()
+    assert_same(torch.autograd.grad(product.sum((i, j, k)), a), (b.sum(1).expand(2, 3),))
+
+
+def detaches_in_place(x):
+    x = x * 2
+    y = x * 3
+    if x < 3:
+        x.detach_()
+    return x + y
+
+
+def test_detach_in_place_reaches_only_its_lanes():
+    fn = detaches_in_place
+    for batched in (lw.vmap(lw.structured(fn)), lw.compile(lw.vmap(fn))):
+        with pytest.warns(lw.FallbackWarning):
+            assert_equals_loop(batched, fn, (X.clone().requires_grad_(),))
+    with pytest.raises(RuntimeError, match="out-of-place"):
+        on_dims(fn)(X.clone().requires_grad_())
+
+
+def uses_its_leaf_before_and_after_the_join(x):
+    while True:
+        x = x.detach().requires_grad_()
+        loss = x * x
+        if loss < 1:
+            break
+        x = x / 2
+    return torch.autograd.grad(loss + x, x)[0]
+
+
+def test_autograd_grad_is_not_cut_short_by_a_join():
+    fn = uses_its_leaf_before_and_after_the_join
+    with pytest.warns(lw.FallbackWarning, match="cannot follow"):
+        assert_same(lw.vmap(lw.structured(fn))(X), loop(fn)(X))
+
+
+def test_autograd_grad_takes_a_joined_tensor():
+    def fn(x):
+        y = x * 2 if x > 1.5 else x * 3
+        return torch.autograd.grad(y * y, y)[0]
+
+    x = X.clone().requires_grad_()
+    assert_same(lw.vmap(lw.structured(fn))(x), loop(fn)(x))
+
+
+def _unused_in_some_lanes(backward):
+    class Identity(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return backward(grad)
+
+    def fn(x):
+        y = Identity.apply(x)
+        return y if y > 1.5 else x
+
+    return fn
+
+
+@in_modes("vmap", "structured", "dims")
+def test_a_custom_backward_gives_no_nan_to_lanes_that_ignore_it(mode):
+    fn = _unused_in_some_lanes(lambda grad: grad / grad.abs())
+    assert_equals_loop(mode(fn), fn, (X.clone().requires_grad_(),))
+
+
+def test_a_custom_backward_that_is_not_zero_at_zero_is_refused():
+    result = lw.vmap(lw.structured(_unused_in_some_lanes(lambda grad: grad + 1)))(
+        X.clone().requires_grad_()
+    )
+    with pytest.raises(RuntimeError, match="Identity turns a zero cotangent"):
+        result.sum().backward()
