@@ -61,3 +61,29 @@ def test_a_handler_takes_only_the_lanes_that_fail(indices):
             return torch.tensor(-1.0)
 
     assert_same(lw.vmap(lw.vmap(look_up))(indices), loop(loop(look_up))(indices))
+
+
+def test_an_inner_vmap_writes_to_a_row_that_a_branch_picked():
+    def outcome(mapping, rewrite):
+        def outer(rows):
+            if rows[0, 0] < 5:
+                mapping(rewrite(bumps))(rows[(rows[0, 0] > 1).long()][:, None])
+            return rows * 1
+
+        return mapping(rewrite(outer))(torch.stack([GRID, GRID.T], 1))
+
+    assert_same(outcome(lw.vmap, lw.structured), outcome(loop, lambda fn: fn))
+
+
+def test_a_branch_on_two_dims_indexes_with_one_after_the_other():
+    i, j = lw.dims(2)
+
+    @lw.structured
+    def marked(x, row):
+        marks = torch.zeros(3, 3)
+        if x < 3:
+            marks[i][j] += GRID[row][j] + 1
+        return marks[i, j]
+
+    rows = torch.tensor([2, 0, 1])
+    assert_same(marked(GRID[i, j], rows[i]).order(i, j), (GRID < 3) * (GRID[rows] + 1))

@@ -10,15 +10,15 @@ import torch
 from lanewise.control.merge import UNSET, Like, Mismatch, merge
 from lanewise.control.numbers import Number
 from lanewise.core.agreement import regroup
-from lanewise.core.batched import Batched, dims_of
+from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell
 from lanewise.core.interleaving import Interleaving
 from lanewise.core.lanes import Lanes, recording_grad
-from lanewise.core.reading import own, read
+from lanewise.core.reading import is_indexed_by, own, read
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
-from lanewise.core.trees import arguments_in, map_leaves
+from lanewise.core.trees import map_leaves
 
 
 class Arrival(NamedTuple):
@@ -31,9 +31,7 @@ def _born_in(cell: Cell, *lanes: Any) -> bool:
 
 
 def _indexed_per_lane(tensor: Tensor, *lanes: Any) -> bool:
-    """Whether one of its views took an argument that exists only in these lanes."""
-    held = arguments_in([(view.args, view.kwargs) for view in tensor._views])
-    return any(dim._lanes in lanes for dim in dims_of(held))
+    return any(is_indexed_by(view, *lanes) for view in tensor._views)
 
 
 def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from lanewise.core.agreement import regroup
-from lanewise.core.batched import Batched, as_batched
+from lanewise.core.batched import Batched, as_batched, dims_of
 from lanewise.core.cell import BASE, Cell, View
 from lanewise.core.lanes import Lanes, recording_grad
 from lanewise.core.registry import Op
@@ -61,34 +61,45 @@ def read(tensor: Tensor, lanes: Lanes | None) -> Batched:
             "this tensor was made while a function was being traced and has no values; "
             "return it from that function instead of storing it"
         )
-    views, value = tensor._views, cell.value
-    if lanes is not None and (early := count_before_narrowing(cell, views, lanes)):
-        check_in_scope(value, lanes)
-        cell.gathered = True
-        for view in views[:early]:
-            value = apply_view(view, value, cell.home)
-        views, value = views[early:], lanes.narrow(value)
-    else:
-        value = lanes.read(cell) if lanes else value
-        check_in_scope(value, lanes)
-    for view in views:
-        value = narrowed(apply_view(view, value, lanes), lanes)
+    value = _viewed(cell, tensor._views, lanes)
     if at_home and not tensor._applications:
         tensor._value, tensor._stamp = value, cell.version
     return value
 
 
+def _viewed(cell: Cell, views: Sequence[View], lanes: Lanes | None) -> Batched:
+    if lanes is not None and views and (early := count_before_narrowing(cell, views, lanes)):
+        cell.gathered = True
+        views, value = views[early:], lanes.narrow(_viewed(cell, views[:early], lanes.parent))
+    else:
+        value = lanes.read(cell) if lanes else cell.value
+        check_in_scope(value, lanes)
+    for view in views:
+        value = narrowed(apply_view(view, value, lanes), lanes)
+    return value
+
+
 def count_before_narrowing(cell: Cell, views: Sequence[View], lanes: Lanes) -> int:
-    """How many views must be applied to all lanes. Narrowed first, a cell would be copied whole
+    """How many views to apply in the enclosing lanes. Narrowed first, a row would be copied whole
     for each of the lanes that one of these views tells apart, and their writes would collide."""
-    if not views or lanes.hidden.isdisjoint(cell.value.dims):
-        return 0
-    binding = (
-        count
-        for count, view in enumerate(views, 1)
-        if view.op.write_back is None and not lanes.hidden.isdisjoint(view.adds)
-    )
-    return max(binding, default=0)
+    count = 0
+    for position, view in enumerate(views if lanes is not cell.home else (), 1):
+        if is_indexed_by(view, lanes):
+            break
+        if tells_apart(view, lanes):
+            count = position
+    return count
+
+
+def tells_apart(view: View, lanes: Lanes) -> bool:
+    """Whether the view binds a dim that these lanes hide."""
+    return view.op.write_back is None and not lanes.hidden.isdisjoint(view.adds)
+
+
+def is_indexed_by(view: View, *lanes: Lanes | None) -> bool:
+    """Whether the view took an argument that exists only in some of these lanes."""
+    held = dims_of(arguments_in((view.args, view.kwargs)))
+    return any(dim._lanes is not None and dim._lanes in lanes for dim in held)
 
 
 def narrowed(value: Batched, lanes: Lanes | None) -> Batched:

@@ -13,12 +13,22 @@ from lanewise.core.cell import Cell, View
 from lanewise.core.dim import Dim
 from lanewise.core.errors import DimensionBindError
 from lanewise.core.lanes import Lanes, recording_grad, roots_of
-from lanewise.core.reading import apply_view, check_in_scope, count_before_narrowing, view_arguments
+from lanewise.core.reading import (
+    apply_view,
+    check_in_scope,
+    count_before_narrowing,
+    tells_apart,
+    view_arguments,
+)
 from lanewise.core.scope import Scope
 
 ALIASED = (
     "this write goes to a tensor that, after a branch or loop, is the same as another tensor in "
     "only some lanes; clone one of them first, or compute a new tensor instead of writing"
+)
+_BOUND_AFTER_GATHER = (
+    "a branch or loop writes through a gather that it then indexes with one of its own dims; "
+    "index in one step, as in t[index, dim]"
 )
 
 
@@ -47,6 +57,15 @@ def write(
     cell.version += 1
 
     stores: list[Callable[[], None]] = []
+    change(_target(cell, views, lanes, stores))
+    for store in reversed(stores):
+        store()
+
+
+def _target(
+    cell: Cell, views: Sequence[View], lanes: Lanes | None, stores: list[Callable[[], None]]
+) -> Batched:
+    """The live lanes of a view. ``stores`` gains what takes each copy on the way back."""
 
     def live_part(value: Batched) -> Batched:
         live = lanes.narrow(value) if lanes else value
@@ -54,22 +73,20 @@ def write(
             stores.append(partial(lanes.scatter, live, value))
         return live
 
-    def viewed(base: Batched, view: View, within: Lanes | None) -> Batched:
-        value = apply_view(view, base, within)
-        if view.op.write_back is not None:
-            args, kwargs = view_arguments(view, base, within)
-            stores.append(partial(view.op.write_back, value, *args, **kwargs))
-        return value
-
-    value, early = cell.value, count_before_narrowing(cell, views, lanes) if lanes else 0
-    for view in views[:early]:
-        value = viewed(value, view, home)
+    value = cell.value
+    if lanes is not None and lanes is not cell.home:
+        if early := count_before_narrowing(cell, views, lanes):
+            views, value = views[early:], _target(cell, views[:early], lanes.parent, stores)
+        if any(tells_apart(view, lanes) for view in views):
+            refuse_batching(_BOUND_AFTER_GATHER)
     value = live_part(value)
-    for view in views[early:]:
-        value = live_part(viewed(value, view, lanes))
-    change(value)
-    for store in reversed(stores):
-        store()
+    for view in views:
+        base, value = value, apply_view(view, value, lanes)
+        if view.op.write_back is not None:
+            args, kwargs = view_arguments(view, base, lanes)
+            stores.append(partial(view.op.write_back, value, *args, **kwargs))
+        value = live_part(value)
+    return value
 
 
 def picks_per_lane(cell: Cell, dim: Dim) -> bool:
