@@ -1,5 +1,8 @@
 """Lanes that leave a loop in the middle of a turn, and what the others go on with."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 
@@ -92,10 +95,56 @@ def inner_loop_leaves_both(x, k):
     return -x
 
 
+def those_that_stay_swap_names(x, k):
+    a, b = x, x * 2
+    while True:
+        c, k = a.sin() + b, k - 1
+        if k < 0:
+            return a + 2 * b + 3 * c
+        a, b = b, c
+
+
+def those_that_stay_continue(x, k):
+    while True:
+        new, k = x.cos(), k - 1
+        if k >= 0:
+            x = new
+            continue
+        else:
+            x, new = new, x
+            break
+    return x - 2 * new
+
+
+def those_that_stay_read_what_only_they_have_set(x, k):
+    while True:
+        if k > 0:
+            new = x.cos()
+        k = k - 1
+        if k < 0:
+            return x
+        x = new
+
+
+def outer_tensor_is_read_now_and_then(x, k):
+    total, turn = x * 0, 0
+    while True:
+        if turn % 2 == 0:
+            total = total + x.exp()
+        if turn >= k:
+            return total
+        turn += 1
+
+
 @in_modes("structured", "dims", "compiled")
+@pytest.mark.parametrize("requires_grad", [False, True])
 @pytest.mark.parametrize(
     "fn",
     [
+        those_that_stay_swap_names,
+        those_that_stay_continue,
+        those_that_stay_read_what_only_they_have_set,
+        outer_tensor_is_read_now_and_then,
         fresh_tensor_is_written_later,
         object_outlives_the_exit,
         list_is_changed_after_the_exit,
@@ -104,8 +153,92 @@ def inner_loop_leaves_both(x, k):
         inner_loop_leaves_both,
     ],
 )
-def test_equals_the_loop(fn, mode):
-    assert_equals_loop(mode(fn), fn, (torch.randn(24, requires_grad=True), torch.arange(24) % 5))
+def test_equals_the_loop(fn, requires_grad, mode):
+    x = torch.randn(24, requires_grad=requires_grad)
+    assert_equals_loop(mode(fn), fn, (x, torch.arange(24) % 5))
+
+
+def those_that_stay_name_a_tensor_that_is_written_later(x, k):
+    z = x.clone()
+    while True:
+        z += 1
+        new, k = z * 0.5, k - 1
+        if k < 0:
+            return new
+        z = new
+
+
+def exit_sets_a_global(x, k):
+    global last
+    last = x
+    while True:
+        new, k = x + last, k - 1
+        if k < 0:
+            last = new
+            break
+        x = new
+    return last
+
+
+def those_that_stay_set_a_global(x, k):
+    global last
+    last = x
+    while True:
+        new, k = last * 2, k - 1
+        if k < 0:
+            break
+        last = new
+    return last
+
+
+@in_modes("structured", "dims")
+@pytest.mark.parametrize(
+    "fn",
+    [
+        those_that_stay_name_a_tensor_that_is_written_later,
+        exit_sets_a_global,
+        those_that_stay_set_a_global,
+    ],
+)
+def test_one_side_of_an_exit_does_not_see_what_the_other_names(fn, mode):
+    assert_equals_loop(mode(fn), fn, (torch.randn(24), torch.arange(24) % 5))
+
+
+def test_only_the_lanes_that_stay_meet_an_unbound_name():
+    def fn(k):
+        y = k
+        try:
+            while True:
+                new = k + 1
+                if k > 1:
+                    return y
+                y = new
+                k = missing
+        except NameError:
+            return -y
+
+    assert lw.vmap(lw.structured(fn))(torch.arange(4)).tolist() == [-1, -2, 2, 3]
+
+
+def test_earlier_states_are_freed_without_the_garbage_collector():
+    earlier, most_alive = weakref.WeakValueDictionary(), []
+
+    def note(x):
+        earlier[len(most_alive)] = x
+        most_alive.append(len(earlier))
+
+    def step(x, k):
+        note(x)
+        return x * 2, k - 1
+
+    gc.disable()
+    try:
+        lw.vmap(lambda x, k: lw.while_loop(lambda x, k: k > 0, step, (x, k)))(
+            torch.ones(20), torch.arange(20)
+        )
+    finally:
+        gc.enable()
+    assert len(most_alive) == 19 and max(most_alive) <= 2
 
 
 @in_modes("structured", "dims")

@@ -16,7 +16,6 @@ from lanewise.core.dim import Dim
 from lanewise.core.dispatch import entering
 from lanewise.core.failures import mark_of_some_lanes
 from lanewise.core.lanes import Lanes
-from lanewise.core.reading import value_of
 from lanewise.core.scope import current_scope
 from lanewise.core.torch_private import no_torch_function
 
@@ -58,11 +57,10 @@ class Split(NamedTuple):
     leaving: torch.Tensor
 
 
-def who_stays(test: torch.Tensor, leaves_if: bool = False) -> bool | Split:
+def who_stays(test: Batched, leaves_if: bool = False) -> bool | Split:
     """All live lanes, none, or only some; one synchronisation."""
-    value = value_of(test)
     with no_torch_function():
-        sources, flat = over_live_lanes(value)
+        sources, flat = over_live_lanes(test)
         total, passed = flat.numel(), int(flat.count_nonzero())
         if not 0 < passed < total:
             return total > 0 and (passed > 0) != leaves_if
@@ -119,7 +117,8 @@ def _compacted(lanes: Lanes, parting: Parting) -> Lanes:
     kept: torch.Tensor | None = staying
     if callable(parting.carried):
         # As a branch, so that all that the turn has made so far can still be read.
-        origin, kept = Lanes(lanes, sources, staying), None
+        with no_torch_function():
+            origin, kept = Lanes(lanes, sources, staying), None
         parting.carried = run_in(origin, parting.carried)
     with no_torch_function():
         heir = lanes.subset(staying)

@@ -62,7 +62,7 @@ class Eager:
             while True:
                 going = test(state)
                 if isinstance(going, torch.Tensor):
-                    going = who_stays(going)
+                    going = who_stays(value_of(going))
                 if isinstance(going, Split):
                     return Parting(going, state.copy(), state, step)
                 if not going:

@@ -18,7 +18,9 @@ from lanewise.core.reading import is_indexed_by, own, read
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
-from lanewise.core.trees import map_leaves
+from lanewise.core.trees import replacing
+
+_MOVED = frozenset({Tensor, Number})
 
 
 class Arrival(NamedTuple):
@@ -73,17 +75,16 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> An
             read(copy, heir)
         return copy
 
+    # Not recursive, since that cycle would keep the copies alive until it is collected.
     def move(leaf: Any) -> Any:
-        if type(leaf) is Number:
-            tensor = move(leaf.tensor)
-            return leaf if tensor is leaf.tensor else Number(tensor)
-        if type(leaf) is not Tensor:
+        old = leaf.tensor if type(leaf) is Number else leaf
+        if type(old) is not Tensor:
             return leaf
-        if id(leaf) not in tensors:
-            tensors[id(leaf)] = move_tensor(leaf)
-        return tensors[id(leaf)]
+        if (new := tensors.get(id(old))) is None:
+            new = tensors[id(old)] = move_tensor(old)
+        return leaf if new is old else new if old is leaf else Number(new)
 
-    return [map_leaves(move, item, reuse=True) for item in tree]
+    return replacing(_MOVED, move, tree)
 
 
 def join_arrivals(arrivals: Sequence[Arrival]) -> Any:
@@ -151,7 +152,8 @@ class _Joiner:
         elif not _born_in(option._cell, lanes):
             joined.entangle(option._cell)
         else:
-            joined.entangle(self._joined_from.setdefault(option._cell, joined))
+            if (earlier := self._joined_from.setdefault(option._cell, joined)) is not joined:
+                joined.entangle(earlier)
             for twin in option._cell.living_twins():
                 if not (isinstance(twin, Cell) and _born_in(twin, lanes)):
                     joined.pair(twin)

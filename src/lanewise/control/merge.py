@@ -102,10 +102,9 @@ class _Merger:
 
     def _merge_leaves(self, options: Sequence[Any], given: list[int], path: str) -> Any:
         model = options[given[0]]
-        if not isinstance(model, torch.Tensor | Number) and all(
-            same_constant(model, options[k]) for k in given
-        ):
-            return model
+        if not isinstance(model, torch.Tensor | Number):
+            if all(options[k] is model or same_constant(model, options[k]) for k in given):
+                return model
         identity = tuple(map(id, options))
         if identity not in self._joined:
             self._joined[identity] = self._join_leaves(options, given, path)
@@ -148,7 +147,9 @@ def _scalar_dtype(number: Any) -> torch.dtype:
 def _fits(option: Any, lead: Any) -> bool:
     """Whether the option loses nothing but rounding as a value of the lead's type."""
     if isinstance(option, torch.Tensor):
-        return (option.shape, option.dtype, option.device) == (lead.shape, lead.dtype, lead.device)
+        return option is lead or (
+            (option.shape, option.dtype, option.device) == (lead.shape, lead.dtype, lead.device)
+        )
     if not isinstance(option, Number | float) and type(option) not in (bool, int):
         return False
     target = lead.dtype if isinstance(lead, torch.Tensor) else torch.int64

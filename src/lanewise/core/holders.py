@@ -1,7 +1,7 @@
 """Mutable Python objects, each with what it held at one time, to compare with and to put back."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from operator import is_
 from types import CellType
 from typing import Any, NamedTuple
@@ -18,11 +18,26 @@ def content_of(cell: CellType) -> Any:
         return MISSING
 
 
+def contents_of(cells: Collection[CellType]) -> list[Any]:
+    try:
+        return [cell.cell_contents for cell in cells]
+    except ValueError:
+        return list(map(content_of, cells))
+
+
 def fill(cell: CellType, value: Any) -> None:
     if value is MISSING:
         del cell.cell_contents
     else:
         cell.cell_contents = value
+
+
+def refill(cells: Iterable[CellType], contents: Iterable[Any]) -> None:
+    for cell, value in zip(cells, contents, strict=True):
+        if value is MISSING:
+            del cell.cell_contents
+        else:
+            cell.cell_contents = value
 
 
 class Holder:
@@ -85,7 +100,7 @@ class GlobalsHolder(Holder):
 
 class CellsHolder(Holder):
     def contents(self) -> Sequence[Any]:
-        return [content_of(cell) for cell in self.owner]
+        return contents_of(self.owner)
 
     def put(self, position: int, value: Any) -> None:
         fill(self.owner[position], value)

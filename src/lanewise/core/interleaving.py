@@ -9,7 +9,7 @@ from lanewise.core.lanes import savable
 from lanewise.core.torch_private import has_values, no_torch_function
 
 # With fewer elements in a piece, a call for each costs more than a second copy of all.
-_LEAST_SCATTERED = 1 << 14
+_LEAST_SCATTERED = 1 << 11
 
 
 class Interleaving:

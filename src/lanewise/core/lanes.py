@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import torch
 
@@ -40,13 +40,14 @@ class Lanes:
         self.sources = sources
         self.roots: tuple[Dim, ...] = roots_of(sources)
         self.hidden: frozenset[Dim] = frozenset(sources).union(parent.hidden if parent else ())
+        self._list(rows, f"live({', '.join([dim.name for dim in self.roots])})")
+
+    def _list(self, rows: torch.Tensor, name: str) -> None:
         self.rows = rows
-        self.dim = Dim(f"live({', '.join([dim.name for dim in self.roots])})", rows.numel())
-        self.dim._lanes = self
-        self._positions: dict[Dim, torch.Tensor] = {}
-        self._gathers: WeakKeyDictionary[Cell, tuple[tuple[int, int], Batched]] = (
-            WeakKeyDictionary()
-        )
+        self.dim = Dim(name)
+        self.dim._size, self.dim._lanes = rows.numel(), self
+        self._positions = {self.sources[0]: rows} if len(self.sources) == 1 else {}
+        self._gathers: dict[ref[Cell], tuple[tuple[int, int], Batched]] = {}
 
     def positions(self, dim: Dim) -> torch.Tensor:
         """Where each live lane lies along a hidden dim."""
@@ -60,7 +61,7 @@ class Lanes:
         stride = 1
         for source in reversed(self.sources):
             if source is dim:
-                return self.rows if len(self.sources) == 1 else self.rows // stride % dim.size
+                return self.rows // stride % dim.size
             stride *= source.size
         assert self.parent is not None
         return self.parent.positions(dim)[self.positions(self.parent.dim)]
@@ -74,9 +75,9 @@ class Lanes:
         """A copy of the live lanes of the value, or itself if it is the same in all of them."""
         if self.hidden.isdisjoint(value.dims):
             return value
+        if len(value.dims) == 1:
+            return _taken(value, self.positions(value.dims[0]), self.dim)
         with recording_grad():
-            if len(value.dims) == 1:
-                return take_lanes(value, [self.positions(value.dims[0])], self.dim)
             return take_lanes(*self._addressed(value), self.dim)
 
     def scatter(self, live: Batched, home: Batched) -> None:
@@ -90,26 +91,32 @@ class Lanes:
         value = cell.value
         if self.hidden.isdisjoint(value.dims):
             return value
-        cell.gathered = True
-        stamp = _stamp_of(cell)
-        known = self._gathers.get(cell)
+        stamp = cell.version, write_count(value.data)
+        known = self._gathers.get(ref(cell))
         if known is None or known[0] != stamp:
+            cell.gathered = True
             # Through the parent's small copy: the gradient of a gather is as large as its source.
             nearest = self.parent.read(cell) if self.parent else value
-            known = self._gathers[cell] = (stamp, self.narrow(nearest))
+            known = self._gathers[ref(cell)] = (stamp, self.narrow(nearest))
         return known[1]
 
     def subset(self, kept: torch.Tensor) -> Lanes:
         """Siblings of these lanes, made of those at positions ``kept``."""
-        return Lanes(self.parent, self.sources, self.rows.index_select(0, kept))
+        sibling = Lanes.__new__(Lanes)
+        sibling.parent, sibling.sources = self.parent, self.sources
+        sibling.roots, sibling.hidden = self.roots, self.hidden
+        sibling._list(self.rows.index_select(0, kept), self.dim.name)
+        return sibling
 
     def hand_over(self, heir: Lanes, kept: torch.Tensor | None) -> None:
-        """Gives what was gathered so far to an heir, as in ``restrict``."""
+        """Gives an heir, as in ``restrict``, the gathers whose gradients would otherwise be as
+        large as their sources. It gathers the others again if it needs them."""
         elder = self if kept is not None else self.parent
         assert elder is not None
-        for cell, (stamp, _) in list(elder._gathers.items()):
-            if stamp == _stamp_of(cell):
-                heir._gathers[cell] = (stamp, self.restrict(self.read(cell), heir, kept))
+        for key, (stamp, value) in list(elder._gathers.items()):
+            cell = key() if value.data.requires_grad else None
+            if cell and stamp == (cell.version, write_count(cell.value.data)):
+                heir._gathers[key] = (stamp, self.restrict(self.read(cell), heir, kept))
         self.forget()
         elder.forget()
 
@@ -118,12 +125,12 @@ class Lanes:
         the same lanes, as a subset of their parent."""
         if self.dim not in set(value.dims):
             return value
-        with recording_grad():
-            if value.dims[0] is not self.dim:
+        if value.dims[0] is not self.dim:
+            with recording_grad():
                 value = value.leading([self.dim])
-            if kept is None:
-                return Batched(value.data, (heir.dim, *value.dims[1:]))
-            return take_lanes(value, [kept], heir.dim)
+        if kept is None:
+            return Batched(value.data, (heir.dim, *value.dims[1:]))
+        return _taken(value, kept, heir.dim)
 
     def forget(self) -> None:
         self._gathers.clear()
@@ -143,13 +150,19 @@ class Lanes:
         return ", ".join(f"{dim}={int(self.positions(dim)[0])}" for dim in self.roots)
 
 
-def _stamp_of(cell: Cell) -> tuple[int, int]:
-    return cell.version, write_count(cell.value.data)
-
-
 def savable(index: torch.Tensor) -> torch.Tensor:
     """Autograd refuses an index that was made in inference mode."""
     return index.clone() if index.is_inference() else index
+
+
+def _taken(value: Batched, rows: torch.Tensor, dim: Dim) -> Batched:
+    """``take_lanes`` along the first dim, under any grad mode."""
+    data = value.data
+    is_plain = data.is_cpu and rows.is_cpu and data.is_contiguous() and not data.requires_grad
+    if is_plain and not torch.is_inference_mode_enabled():
+        return Batched(data.index_select(0, rows), (dim, *value.dims[1:]))
+    with recording_grad():
+        return take_lanes(value, [rows], dim)
 
 
 def take_lanes(value: Batched, index: Sequence[torch.Tensor], dim: Dim) -> Batched:

@@ -108,7 +108,7 @@ def narrowed(value: Batched, lanes: Lanes | None) -> Batched:
 
 def check_in_scope(value: Batched, lanes: Lanes | None) -> None:
     for dim in value.dims:
-        if dim._lanes is not None and not (lanes and lanes.within(dim._lanes)):
+        if dim._lanes not in (None, lanes) and not (lanes and lanes.within(dim._lanes)):
             regroup(dim._lanes.membership(), "a value escapes from a branch that some lanes take")
             raise RuntimeError(
                 f"this tensor was made in a branch or loop step that only some lanes of "

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from operator import is_
 from typing import Any, NamedTuple
 
@@ -59,6 +59,8 @@ def take_apart(node: Any) -> Branching | None:
 
 def children_like(node: Any, model: Any, parts: Branching) -> Sequence[Any] | None:
     """The children of a node in the order of the model's ``parts``; None if it has other keys."""
+    if type(node) is type(model) is dict and list(node) == parts.keys:
+        return list(node.values())
     other = take_apart(node) if type(node) is type(model) else None
     if other is None or other.keys == parts.keys:
         return other and other.children
@@ -101,6 +103,31 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any, *, reuse: bool = False, dept
     if reuse and all(map(is_, children, parts.children)):
         return tree
     return parts.rebuild(children)
+
+
+def replacing(kinds: Set[type], fn: Callable[[Any], Any], tree: Any, depth: int = 0) -> Any:
+    """``map_leaves`` with ``reuse``, for the leaves of just these types, in half the time."""
+    kind = type(tree)
+    if kind is dict:
+        keys, children = tree, tree.values()
+    elif kind is list:
+        keys, children = range(len(tree)), tree
+    else:
+        return map_leaves(lambda x: fn(x) if type(x) in kinds else x, tree, reuse=True, depth=depth)
+    if depth > MAX_DEPTH:
+        check_depth(depth)
+    result = tree
+    for key, child in zip(keys, children, strict=True):
+        if type(child) in kinds:
+            new = fn(child)
+        elif type(child) in LEAF_TYPES:
+            continue
+        else:
+            new = replacing(kinds, fn, child, depth + 1)
+        if new is not child:
+            result = tree.copy() if result is tree else result
+            result[key] = new
+    return result
 
 
 def leaves_with_paths(tree: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:

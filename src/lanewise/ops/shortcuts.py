@@ -25,7 +25,7 @@ Computation = Callable[..., Batched | None]
 COMPUTATIONS: dict[str, Computation] = {}
 # These are left to the full path, which finds the lanes that they belong to.
 FAILURES = (RuntimeError, TypeError, IndexError)
-_ABSENT: Any = object()
+ABSENT: Any = object()
 
 UNARY = "sin cos tan exp log sqrt rsqrt abs neg tanh sigmoid square".split()
 _OPERATORS = "add radd sub mul rmul truediv lt le gt ge eq ne and or".split()
@@ -52,7 +52,7 @@ def _computation(*names: str) -> Callable[[Computation], Computation]:
             if count not in (1, 2):
                 return None
             with no_torch_function():
-                left, right = value_at_hand(args[0], scope), args[-1] if count == 2 else _ABSENT
+                left, right = value_at_hand(args[0], scope), args[-1] if count == 2 else ABSENT
                 if type(right) is Tensor:
                     right = value_at_hand(right, scope)
                 try:
@@ -70,8 +70,8 @@ def _computation(*names: str) -> Callable[[Computation], Computation]:
 
 
 @_computation(*UNARY, "relu", "clone", "__neg__", "__invert__")
-def _unary(func: Any, value: Any, extra: Any = _ABSENT) -> Batched | None:
-    if type(value) is not Batched or extra is not _ABSENT:
+def _unary(func: Any, value: Any, extra: Any = ABSENT) -> Batched | None:
+    if type(value) is not Batched or extra is not ABSENT:
         return None
     return Batched(func(value.data), value.dims)
 
@@ -113,8 +113,8 @@ def _with_shared_matrix(_: Any, left: Any, right: Any) -> Batched | None:
 
 
 @_computation("sum")
-def _sum(_: Any, value: Any, dim: Any = _ABSENT) -> Batched | None:
-    if dim is _ABSENT:
+def _sum(_: Any, value: Any, dim: Any = ABSENT) -> Batched | None:
+    if dim is ABSENT:
         return _over_vector(torch.sum, value)
     if type(dim) is not Dim or not isinstance(value, Batched) or len(dims := value.dims) < 2:
         return None
@@ -127,13 +127,13 @@ def _sum(_: Any, value: Any, dim: Any = _ABSENT) -> Batched | None:
 
 
 @_computation("mean", "amax", "amin", "argmax", "argmin", "any", "all")
-def _reduction(func: Any, value: Any, extra: Any = _ABSENT) -> Batched | None:
-    return _over_vector(func, value) if extra is _ABSENT else None
+def _reduction(func: Any, value: Any, extra: Any = ABSENT) -> Batched | None:
+    return _over_vector(func, value) if extra is ABSENT else None
 
 
 @_computation("max", "min")
-def _extreme(func: Any, value: Any, extra: Any = _ABSENT) -> Batched | None:
-    if extra is not _ABSENT or type(value) is not Batched or value.data.requires_grad:
+def _extreme(func: Any, value: Any, extra: Any = ABSENT) -> Batched | None:
+    if extra is not ABSENT or type(value) is not Batched or value.data.requires_grad:
         return None
     return _over_vector(torch.amax if func.__name__ == "max" else torch.amin, value)
 

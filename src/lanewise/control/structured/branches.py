@@ -12,11 +12,13 @@ from lanewise.control.choices import Choice
 from lanewise.control.functional import refuse_jit_trace
 from lanewise.control.numbers import Number
 from lanewise.control.structured.state import Cells, State, cells_of
+from lanewise.core.batched import Batched
 from lanewise.core.failures import is_of_some_lanes
-from lanewise.core.reading import value_of
+from lanewise.core.reading import tensor_of, value_of
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import TensorLike
 from lanewise.core.tensor import Tensor
+from lanewise.core.torch_private import no_torch_function
 
 _Block = Callable[[], Any]
 
@@ -46,6 +48,27 @@ def as_bool(value: Any) -> bool | Number:
     value = value.reshape(()) if value.ndim else value
     # A copy, since a Python bool does not change when its tensor is written to.
     return Number(value.clone() if value.dtype == torch.bool else value != 0)
+
+
+def finished(value: Any) -> Any:
+    return tensor_of(value) if isinstance(value, Batched) else value
+
+
+def truth(value: Any) -> bool | Number:
+    """``as_bool``, which need not copy a temporary."""
+    tensor = finished(value)
+    if tensor is not value and tensor.dtype is torch.bool and not tensor.ndim:
+        return Number(tensor)
+    return as_bool(tensor)
+
+
+def verdict(value: Any) -> bool | Number | Batched:
+    """``truth``, or the temporary itself if it is one bool in each lane."""
+    if type(value) is Batched:
+        with no_torch_function():
+            if value.data.dtype is torch.bool and value.data.ndim == len(value.dims):
+                return value
+    return truth(value)
 
 
 def negated(test: bool | Number) -> bool | Number:

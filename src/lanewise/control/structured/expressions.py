@@ -46,6 +46,14 @@ def can_be_deferred(*nodes: ast.AST) -> bool:
     return not any(isinstance(inner, scoped) for node in nodes for inner in ast.walk(node))
 
 
+def for_loop(test: ast.expr) -> ast.expr:
+    """A result of ``Expressions.test``, for a loop that only counts the lanes that pass it."""
+    match test:
+        case ast.Call(ast.Attribute(ast.Name(owner), "truth"), [value]) if owner == RUNTIME:
+            return ast.copy_location(runtime_call("verdict", value), test)
+    return test
+
+
 def _operands_of(node: ast.AST) -> list[ast.expr]:
     """Those of an operator or call that ``temporaries`` has; none for any other node."""
     match node:

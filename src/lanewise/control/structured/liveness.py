@@ -88,12 +88,32 @@ def exits(block: Sequence[ast.stmt]) -> frozenset[str]:
 
 def only_leaves(block: Sequence[ast.stmt]) -> bool:
     """Whether the block leaves its loop, and computes and changes nothing but variables."""
-    harmless = (ast.Break, ast.Return, ast.Assign, ast.Name, ast.Constant, ast.expr_context)
-    for node in own_nodes(block):
-        is_display = isinstance(node, ast.Tuple) and isinstance(node.ctx, ast.Load)
-        if not is_display and not isinstance(node, harmless):
+    return _only_names(block) and exits(block) <= {BREAK, RETURN}
+
+
+def only_goes_on(block: Sequence[ast.stmt]) -> bool:
+    """Whether the block ends a turn, and computes and changes nothing but variables."""
+    return _only_names(block) and exits(block) <= {NORMAL, CONTINUE}
+
+
+def _only_names(nodes: Sequence[ast.AST | None]) -> bool:
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Tuple(names)], ast.Tuple(values)) if len(names) == len(values):
+                parts: Sequence[ast.AST | None] = [*names, *values]
+            case ast.Assign(names, value):
+                parts = [*names, value]
+            case ast.Tuple(values, ast.Load()):
+                parts = values
+            case ast.Return(result):
+                parts = [result]
+            case ast.Name() | ast.Constant() | ast.Break() | ast.Continue() | ast.Pass() | None:
+                parts = []
+            case _:
+                return False
+        if not _only_names(parts):
             return False
-    return NORMAL not in exits(block)
+    return True
 
 
 def _exits(node: ast.stmt) -> frozenset[str]:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from lanewise.control.numbers import Number, kind_of, number_of
-from lanewise.control.structured.branches import both, fork, may_differ, negated
+from lanewise.control.structured.branches import both, fork, may_differ, negated, truth
 from lanewise.control.structured.rolling import LONGEST_UNROLLED, RecordedLoop
 from lanewise.control.structured.state import Cells, cells_of
-from lanewise.control.structured.stepping import COUNTER, Exit, SteppedLoop, Test, settle
+from lanewise.control.structured.stepping import COUNTER, Exit, SteppedLoop, Test, Verdict, settle
 from lanewise.core.primitives import require
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import TensorLike
@@ -74,8 +74,11 @@ def _run(*loop: Any, is_long: bool = False) -> None:
 def repeat(test: Any, body: Any, bound: Any, carried: Any, stopped: Callable[[], Test]) -> None:
     """A ``while`` loop, with no test if it is ``while True``."""
 
-    def goes_on() -> Test:
-        return negated(stopped()) if test is None else both(negated(stopped()), test)
+    def goes_on() -> Verdict:
+        going = negated(stopped())
+        if test is None:
+            return going
+        return test() if going is True else both(going, lambda: truth(test()))
 
     _run(goes_on, body, cells_of(bound), cells_of(carried), [test, body])
 

@@ -82,9 +82,7 @@ class RecordedLoop(Loop):
             carry.clear()
             self._body()
             following = self._test()
-            reached = state.get(self._carried)
-            state.restore_objects()  # lanes that have left may hold them
-            return [*reached, following]
+            return [*state.take(self._carried), following]
 
         with state.joining():
             last = self._interpreter.while_loop(test, turn, [*state.get(self._carried), going])

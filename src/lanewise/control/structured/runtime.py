@@ -7,13 +7,16 @@ from lanewise.control.structured.branches import (
     check_handler,
     compare,
     either,
+    finished,
     negated,
+    truth,
+    verdict,
 )
 from lanewise.control.structured.callees import agreed, callee, element
 from lanewise.control.structured.loops import each, repeat
 from lanewise.control.structured.state import bound
 from lanewise.control.structured.stepping import exit_branch
-from lanewise.control.structured.temporaries import finished, function, method, operator, truth
+from lanewise.control.structured.temporaries import function, method, operator
 
 __all__ = [
     "UNSET",
@@ -35,4 +38,5 @@ __all__ = [
     "operator",
     "repeat",
     "truth",
+    "verdict",
 ]

@@ -16,7 +16,7 @@ from lanewise.control.numbers import Number
 from lanewise.control.structured import aliases
 from lanewise.control.structured.statements import RESULT
 from lanewise.core.errors import Untraceable, user_line
-from lanewise.core.holders import MISSING, content_of, fill
+from lanewise.core.holders import MISSING, content_of, contents_of, fill
 from lanewise.core.primitives import require
 from lanewise.core.reach import Snapshot
 from lanewise.core.scope import current_scope
@@ -74,15 +74,18 @@ class State:
         slots = self._outer.slots(_MOST_MERGED_ENTRIES)
         self._slots = [s for s in slots if isinstance(s.saved, _MERGED) or s.saved is UNSET]
         self._merged = set(self._slots)
+        self._saved_entries = [slot.saved for slot in self._slots]
+        self._was_changed = False  # at the last ``get``
         self.reaches_iterator = bool(self._outer.iterators)
 
     def get(self, needed: Collection[str]) -> list:
         """The values of the variables, whether they are bound, and the entries."""
         aliases.check_aliases()
-        contents = {name: content_of(self._cells[name]) for name in needed}
+        cells = list(map(self._cells.__getitem__, needed))
+        contents = dict(zip(needed, contents_of(cells), strict=True))
         self._note(contents)
-        entries = [slot.saved for slot in self._slots]
-        is_changed = not self._outer.is_unchanged()
+        entries = self._saved_entries.copy()
+        is_changed = self._was_changed = not self._outer.is_unchanged()
         if is_changed:
             self._check_mergeable()
             entries = [slot.get() for slot in self._slots]
@@ -102,11 +105,21 @@ class State:
                 values[name], flags[name] = _copied(value) if is_changed else value, True
         return [values, flags, entries]
 
+    def take(self, needed: Collection[str]) -> list:
+        """Like ``get``, and restores the objects, which lanes that have left may hold."""
+        tree = self.get(needed)
+        if self._was_changed:
+            self.restore_objects()
+        return tree
+
     def set_aside(self, needed: Collection[str]) -> list:
         """Like ``get``, while other lanes go on with the containers that the block has made."""
-        values, *rest = self.get(needed)
-        seen = self._outer.seen
-        return [{n: x if id(x) in seen else _copied(x) for n, x in values.items()}, *rest]
+        tree = self.get(needed)
+        values = tree[0]
+        for name, value in values.items():
+            if type(value) not in LEAF_TYPES and id(value) not in self._outer.seen:
+                values[name] = _copied(value)
+        return tree
 
     def _note(self, values: dict[str, Any]) -> None:
         """Remembers which containers in the values of some lanes are known by other names too."""
@@ -147,18 +160,24 @@ class State:
                 )
 
     def set(self, tree: list) -> None:
+        self.restore_objects()
+        self.put_back(tree)
+
+    def put_back(self, tree: list) -> None:
+        """Like ``set``, if no code of the user's has run since ``take``."""
         values, flags, entries = tree
         filled = {}
         for name, cell in self._cells.items():
             value, is_bound = values[name], flags[name]
             # Lanes that have left a loop may hold the same container.
-            value = filled[name] = value if self._is_kept(name, value) else _copied(value)
+            if type(value) not in LEAF_TYPES and not self._is_kept(name, value):
+                value = _copied(value)
+            filled[name] = value
             if isinstance(is_bound, Number):
                 value = Unsure(name, value, is_bound)
             fill(cell, MISSING if is_bound is False else value)
-        self.restore_objects()
-        for slot, entry in zip(self._slots, entries, strict=True):
-            if entry is not slot.saved:
+        for slot, entry, saved in zip(self._slots, entries, self._saved_entries, strict=True):
+            if entry is not saved:
                 slot.put(entry)
         self._watch(filled)
 

@@ -18,6 +18,7 @@ from lanewise.control.structured.expressions import (
     Expressions,
     can_be_deferred,
     deferred,
+    for_loop,
     load,
     parameters,
     runtime_call,
@@ -31,6 +32,7 @@ from lanewise.control.structured.liveness import (
     Needs,
     bound_in,
     exits,
+    only_goes_on,
     only_leaves,
     own_nodes,
 )
@@ -275,17 +277,20 @@ class _Function:
         ends_turn: bool = False,
     ) -> _Block:
         """Each side comes with the variables that its lanes may read afterwards."""
-        leaving = [k for k, (side, _) in enumerate(sides) if ends_turn and only_leaves(side)]
+        are_local = [self._globals.isdisjoint(bound_in(side)) for side, _ in sides]
+        leaving = [k for k in (0, 1) if ends_turn and are_local[k] and only_leaves(sides[k][0])]
         (then, some), (otherwise, more) = (
             self._function_of(side, needs, ends_turn=bool(leaving)) for side, _ in sides
         )
         bound = some | more
         kept = [self._kept(bound, needed) for _, needed in sides]
-        given = test, load(then.name), load(otherwise.name), _cells(bound), *kept
+        given = load(then.name), load(otherwise.name), _cells(bound), *kept
         if not leaving:
-            return [then, otherwise, ast.Expr(runtime_call("branch", *given))]
-        unneeded: Any = tuple(sorted(needs.normal - sides[leaving[0]][1]))
-        call = runtime_call("exit_branch", *map(ast.Constant, (leaving[0] == 0, unneeded)), *given)
+            return [then, otherwise, ast.Expr(runtime_call("branch", test, *given))]
+        leave, stay = leaving[0], 1 - leaving[0]
+        unneeded = tuple(sorted(needs.normal - sides[leave][1]))
+        facts: Any = leave == 0, unneeded, are_local[stay] and only_goes_on(sides[stay][0])
+        call = runtime_call("exit_branch", *map(ast.Constant, facts), for_loop(test), *given)
         return [then, otherwise, ast.Return(call)]
 
     def _if(
@@ -327,7 +332,7 @@ class _Function:
             is_named = ast.Constant(not isinstance(node.iter, ast.Call | ast.GeneratorExp))
             call = runtime_call("each", items, is_named, load(body.name), *state)
         else:
-            test = deferred(self._expressions.test(copy.deepcopy(node.test)))
+            test = deferred(for_loop(self._expressions.test(copy.deepcopy(node.test))))
             call = runtime_call(
                 "repeat",
                 ast.Constant(None) if liveness.is_endless(node) else test,

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from functools import partial
+from types import CellType
 from typing import Any, NamedTuple
 
 from lanewise.control.compaction import Parting, Split, compacting_loop, who_stays
 from lanewise.control.numbers import Number
-from lanewise.control.structured.branches import branch
+from lanewise.control.structured.branches import branch, truth
 from lanewise.control.structured.state import Cells, State, Unsure
 from lanewise.core.agreement import regroup
-from lanewise.core.holders import content_of, fill
+from lanewise.core.batched import Batched
+from lanewise.core.holders import contents_of, refill
 from lanewise.core.reading import value_of
 from lanewise.core.scope import current_scope
 from lanewise.core.torch_private import no_torch_function
 
 Test = bool | Number
+Verdict = Test | Batched  # the last only while nothing is recorded
 # The name under which a loop over a range carries its position.
 COUNTER = "the loop's counter"
 
@@ -29,27 +32,51 @@ class Exit(NamedTuple):
 
     leaves_if: bool
     unneeded: Collection[str]  # variables that the lanes which leave will not read
-    test: Number
+    stay_only_names: bool  # the other side, too, computes nothing
+    test: Number | Batched
     then: Any
     otherwise: Any
     variables: tuple  # the other arguments of ``branch``
 
 
 def exit_branch(
-    leaves_if: bool, unneeded: tuple, test: Test, then: Any, otherwise: Any, *variables: Any
+    leaves_if: bool,
+    unneeded: tuple,
+    stay_only_names: bool,
+    test: Verdict,
+    then: Any,
+    otherwise: Any,
+    *variables: Any,
 ) -> Exit | None:
-    if not isinstance(test, Number):
-        return then() if test else otherwise()
-    if current_scope().interpreter.recording:
-        return branch(test, then, otherwise, *variables)
-    return Exit(leaves_if, unneeded, test, then, otherwise, variables)
+    if type(test) is not Batched:
+        if not isinstance(test, Number):
+            return then() if test else otherwise()
+        if current_scope().interpreter.recording:
+            return branch(test, then, otherwise, *variables)
+    return Exit(leaves_if, unneeded, stay_only_names, test, then, otherwise, variables)
+
+
+def _marks(test: Number | Batched) -> Batched:
+    return test if isinstance(test, Batched) else value_of(test.tensor)
 
 
 def settle(pending: Exit | None) -> None:
     """Takes the exit as any other branch."""
     if pending is not None:
         *_, test, then, otherwise, variables = pending
-        branch(test, lambda: settle(then()), lambda: settle(otherwise()), *variables)
+        branch(truth(test), lambda: settle(then()), lambda: settle(otherwise()), *variables)
+
+
+def _ran_in_all_lanes(side: Any, cells: Collection[CellType], before: list) -> bool:
+    """Runs a side that only names values, unless some lanes have not bound one of those."""
+    if Unsure in map(type, contents_of(side.__closure__ or ())):
+        return False
+    try:
+        side()
+    except NameError:
+        refill(cells, before)
+        return False
+    return True
 
 
 class Loop:
@@ -57,7 +84,7 @@ class Loop:
 
     def __init__(
         self,
-        test: Callable[[], Test],
+        test: Callable[[], Any],
         body: Callable[[], Exit | None],
         cells: Cells,
         carried: Cells,
@@ -77,13 +104,13 @@ class SteppedLoop(Loop):
             self._state.set(last)
 
     def _resume(self, is_tested: bool, carried: list) -> list | Parting:
-        self._state.set(carried)
+        self._state.put_back(carried)
         carried.clear()
         return self._step(is_tested or self._test())
 
-    def _step(self, going: Test) -> list | Parting:
+    def _step(self, going: Verdict) -> list | Parting:
         while True:
-            stays = who_stays(going.tensor) if isinstance(going, Number) else going
+            stays = going if isinstance(going, bool) else who_stays(_marks(going))
             if isinstance(stays, Split):
                 self._begin_parting(going)
                 reached = self._reached(self._carried)
@@ -95,17 +122,16 @@ class SteppedLoop(Loop):
                 leave, stay = pending.then, pending.otherwise
                 if not pending.leaves_if:
                     leave, stay = stay, leave
-                stays = who_stays(pending.test.tensor, pending.leaves_if)
+                stays = who_stays(_marks(pending.test), pending.leaves_if)
                 if stays is False:
                     leave()
                     return self._reached(self._needed_after(pending))
                 if stays is True:
                     pending = stay()
-                elif (left := self._left_by(leave, pending)) is None:
-                    pending = settle(pending)  # type: ignore[func-returns-value]
+                elif parting := self._parting_at(pending, stays, leave, stay):
+                    return parting
                 else:
-                    finish = partial(self._finish_turn, stay)
-                    return Parting(stays, left, finish, partial(self._resume, False))
+                    pending = settle(pending)  # type: ignore[func-returns-value]
             going = self._test()
 
     def _begin_parting(self, test: Any) -> None:
@@ -113,38 +139,32 @@ class SteppedLoop(Loop):
             self._state = State(self._cells, self._code)
             self._state.let_go()
             if self._state.reaches_iterator:
-                marks = value_of(test.tensor)
+                marks = _marks(test)
                 with no_torch_function():
                     regroup(marks, "a loop can reach an iterator")
 
     def _reached(self, needed: Collection[str]) -> list:
         if self._state is None:
             return []
-        reached = self._state.get(needed)
-        self._state.restore_objects()  # lanes that have left may hold them
-        return reached
+        return self._state.take(needed)
 
     def _needed_after(self, taken: Exit) -> list[str]:
         return [name for name in self._carried if name not in taken.unneeded and name != COUNTER]
 
-    def _left_by(self, leave: Any, taken: Exit) -> list | None:
-        """The state after the side that leaves. It only names values, so all lanes may run it,
-        unless some of those are not bound."""
-        if any(type(content_of(cell)) is Unsure for cell in leave.__closure__):
-            return None
-        earlier = self._state
+    def _parting_at(self, taken: Exit, split: Split, leave: Any, stay: Any) -> Parting | None:
+        """None if the side that leaves cannot be run for all lanes."""
+        cells, earlier = self._cells.values(), self._state
         self._begin_parting(taken.test)
-        before = [(cell, content_of(cell)) for cell in self._cells.values()]
-        try:
-            leave()
-        except NameError:
+        before = contents_of(cells)
+        if not _ran_in_all_lanes(leave, cells, before):
             self._state = earlier
             return None
-        else:
-            return self._state.set_aside(self._needed_after(taken))
-        finally:
-            for cell, content in before:
-                fill(cell, content)
+        left = self._state.set_aside(self._needed_after(taken))
+        refill(cells, before)
+        carried: Any = partial(self._finish_turn, stay)
+        if taken.stay_only_names and _ran_in_all_lanes(stay, cells, before):
+            carried = self._reached(self._carried)
+        return Parting(split, left, carried, partial(self._resume, False))
 
     def _finish_turn(self, stay: Any) -> list:
         settle(stay())

@@ -12,12 +12,10 @@ from typing import Any
 
 import torch
 
-from lanewise.control.numbers import Number
-from lanewise.control.structured.branches import as_bool
+from lanewise.control.structured.branches import finished
 from lanewise.control.structured.callees import callee
 from lanewise.control.structured.expressions import SIMPLE_CALLS
 from lanewise.core.batched import Batched
-from lanewise.core.reading import tensor_of
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import python_operator
 from lanewise.core.tensor import Tensor
@@ -29,7 +27,7 @@ from lanewise.core.torch_private import (
     no_torch_function,
     transforms_are_running,
 )
-from lanewise.ops.shortcuts import COMPUTATIONS, FAILURES, UNARY, value_at_hand
+from lanewise.ops.shortcuts import ABSENT, COMPUTATIONS, FAILURES, UNARY, value_at_hand
 
 # With fewer elements, new memory costs less than finding out whether the old will do.
 _LEAST_OVERWRITTEN = 1 << 14
@@ -41,35 +39,23 @@ _WITH_OUT: dict[Any, Any] = {
 }
 
 
-def finished(value: Any) -> Any:
-    return tensor_of(value) if isinstance(value, Batched) else value
-
-
-def truth(value: Any) -> bool | Number:
-    """``as_bool``, which need not copy a temporary."""
-    tensor = finished(value)
-    if tensor is not value and tensor.dtype is torch.bool and not tensor.ndim:
-        return Number(tensor)
-    return as_bool(tensor)
-
-
-def _computed(name: str, func: Any, *operands: Any) -> Batched | None:
+def _computed(name: str, func: Any, left: Any, right: Any = ABSENT) -> Batched | None:
     scope = current_scope()
     if scope.interpreter.recording or transforms_are_running():
         return None
     if count_function_modes() > scope.catching:  # any but ours must see the call
         return None
     with no_torch_function():
-        values = []
-        for operand in operands:
-            if type(operand) is Tensor:
-                operand = value_at_hand(operand, scope)
-            elif type(operand) is Batched and operand.data.numel() >= _LEAST_OVERWRITTEN:
+        for spare in (left, right):
+            if type(spare) is Batched and spare.data.numel() >= _LEAST_OVERWRITTEN:
                 if func in _WITH_OUT:
-                    func = partial(_overwriting, func, operand.data)
-            values.append(operand)
+                    func = partial(_overwriting, func, spare.data)
+        if type(left) is Tensor:
+            left = value_at_hand(left, scope)
+        if type(right) is Tensor:
+            right = value_at_hand(right, scope)
         try:
-            return COMPUTATIONS[name](func, *values)
+            return COMPUTATIONS[name](func, left, right)
         except FAILURES:
             return None
 
@@ -80,12 +66,17 @@ def _overwriting(func: Any, spare: torch.Tensor, *operands: Any) -> torch.Tensor
         return func(*operands)
     for operand in operands:
         if isinstance(operand, torch.Tensor):
-            fits = operand.ndim == spare.ndim and all(
-                size in (1, room) for size, room in zip(operand.shape, spare.shape, strict=True)
-            )
-            if not fits or operand.requires_grad or not operand.is_contiguous():
+            if operand.requires_grad or not operand.is_contiguous():
+                return func(*operands)
+            if operand is not spare and not _broadcasts_to(operand.shape, spare.shape):
                 return func(*operands)
     return _WITH_OUT[func](*operands, out=spare)
+
+
+def _broadcasts_to(shape: torch.Size, room: torch.Size) -> bool:
+    if shape == room or len(shape) != len(room):
+        return shape == room
+    return all(size in (1, most) for size, most in zip(shape, room, strict=True))
 
 
 def operator(name: str, left: Any, right: Any) -> Any:
