@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import lanewise as lw
+from lanewise.core.scope import current_scope
 from tests.modes import in_modes
 from tests.oracle import assert_equals_loop
 
@@ -224,7 +225,9 @@ def test_earlier_states_are_freed_without_the_garbage_collector():
     earlier, most_alive = weakref.WeakValueDictionary(), []
 
     def note(x):
-        earlier[len(most_alive)] = x
+        earlier[len(most_alive), "value"] = x
+        if lanes := current_scope().lanes:
+            earlier[len(most_alive), "rows"] = lanes.rows
         most_alive.append(len(earlier))
 
     def step(x, k):
@@ -238,7 +241,7 @@ def test_earlier_states_are_freed_without_the_garbage_collector():
         )
     finally:
         gc.enable()
-    assert len(most_alive) == 19 and max(most_alive) <= 2
+    assert len(most_alive) == 19 and max(most_alive) == most_alive[2]
 
 
 @in_modes("structured", "dims")

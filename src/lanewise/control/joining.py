@@ -97,7 +97,7 @@ def join_arrivals(arrivals: Sequence[Arrival]) -> Any:
         raise
     finally:
         for arrival in arrivals:
-            arrival.lanes.forget()
+            arrival.lanes.end()
 
 
 class _Joiner:

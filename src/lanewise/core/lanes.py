@@ -40,14 +40,19 @@ class Lanes:
         self.sources = sources
         self.roots: tuple[Dim, ...] = roots_of(sources)
         self.hidden: frozenset[Dim] = frozenset(sources).union(parent.hidden if parent else ())
-        self._list(rows, f"live({', '.join([dim.name for dim in self.roots])})")
+        self._name = f"live({', '.join([dim.name for dim in self.roots])})"
+        self._list(rows)
 
-    def _list(self, rows: torch.Tensor, name: str) -> None:
-        self.rows = rows
-        self.dim = Dim(name)
-        self.dim._size, self.dim._lanes = rows.numel(), self
+    def _list(self, rows: torch.Tensor) -> None:
+        self.rows, self._count = rows, rows.numel()
+        self.dim = self._new_dim()
         self._positions = {self.sources[0]: rows} if len(self.sources) == 1 else {}
         self._gathers: dict[ref[Cell], tuple[tuple[int, int], Batched]] = {}
+
+    def _new_dim(self) -> Dim:
+        dim = Dim(self._name)
+        dim._size, dim._lanes = self._count, self
+        return dim
 
     def positions(self, dim: Dim) -> torch.Tensor:
         """Where each live lane lies along a hidden dim."""
@@ -104,8 +109,8 @@ class Lanes:
         """Siblings of these lanes, made of those at positions ``kept``."""
         sibling = Lanes.__new__(Lanes)
         sibling.parent, sibling.sources = self.parent, self.sources
-        sibling.roots, sibling.hidden = self.roots, self.hidden
-        sibling._list(self.rows.index_select(0, kept), self.dim.name)
+        sibling.roots, sibling.hidden, sibling._name = self.roots, self.hidden, self._name
+        sibling._list(self.rows.index_select(0, kept))
         return sibling
 
     def hand_over(self, heir: Lanes, kept: torch.Tensor | None) -> None:
@@ -117,8 +122,8 @@ class Lanes:
             cell = key() if value.data.requires_grad else None
             if cell and stamp == (cell.version, write_count(cell.value.data)):
                 heir._gathers[key] = (stamp, self.restrict(self.read(cell), heir, kept))
-        self.forget()
-        elder.forget()
+        self.end()
+        elder.end()
 
     def restrict(self, value: Batched, heir: Lanes, kept: torch.Tensor | None) -> Batched:
         """A value of these lanes, as one of ``heir = self.subset(kept)``. With None the heir is
@@ -132,8 +137,14 @@ class Lanes:
             return Batched(value.data, (heir.dim, *value.dims[1:]))
         return _taken(value, kept, heir.dim)
 
-    def forget(self) -> None:
+    def end(self) -> None:
+        """Once they have been joined or have an heir. A backward pass may still enter them."""
         self._gathers.clear()
+        self._positions.pop(self.dim, None)
+        if type(self) is Lanes:
+            self._weak_dim = ref(self.dim)
+            del self.dim
+            self.__class__ = _EndedLanes
 
     def within(self, other: Lanes | None) -> bool:
         """Whether these lanes are ``other`` or lie in a branch nested in it."""
@@ -148,6 +159,17 @@ class Lanes:
 
     def describe_first(self) -> str:
         return ", ".join(f"{dim}={int(self.positions(dim)[0])}" for dim in self.roots)
+
+
+class _EndedLanes(Lanes):
+    """Holds its dim weakly, or that cycle would keep the rows until it is collected."""
+
+    @property
+    def dim(self) -> Dim:  # type: ignore[override]
+        if (dim := self._weak_dim()) is None:
+            dim = self._new_dim()  # no value has the old one
+            self._weak_dim = ref(dim)
+        return dim
 
 
 def savable(index: torch.Tensor) -> torch.Tensor:
