@@ -17,7 +17,7 @@ from lanewise.core.dispatch import entering
 from lanewise.core.failures import mark_of_some_lanes
 from lanewise.core.lanes import Lanes
 from lanewise.core.scope import current_scope
-from lanewise.core.torch_private import no_torch_function
+from lanewise.core.torch_private import is_in_host_memory, no_torch_function
 
 
 def run_in(lanes: Lanes, code: Callable[[], Any]) -> Any:
@@ -64,7 +64,11 @@ def who_stays(test: Batched, leaves_if: bool = False) -> bool | Split:
         total, passed = flat.numel(), int(flat.count_nonzero())
         if not 0 < passed < total:
             return total > 0 and (passed > 0) != leaves_if
-        sides = rows_where(flat, passed), rows_where(~flat, total - passed)
+        if is_in_host_memory(flat):  # NumPy takes less than half the time
+            marks = flat.numpy()
+            sides = torch.from_numpy(marks.nonzero()[0]), torch.from_numpy((~marks).nonzero()[0])
+        else:
+            sides = rows_where(flat, passed), rows_where(~flat, total - passed)
         return Split(sources, *(sides[::-1] if leaves_if else sides))
 
 

@@ -49,13 +49,13 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> An
             if value is cell.value and kept is not None:  # or a sibling would see its writes
                 with recording_grad():
                     value = value.packed()
-            cells[cell] = Cell(value, scope)
-            cells[cell].is_copy = True
+            copy = cells[cell] = Cell(value, scope)
+            copy.is_copy = True
             for twin in cell.living_twins():
                 if not (isinstance(twin, Cell) and _born_in(twin, *ending)):
-                    cells[cell].pair(twin)
+                    copy.pair(twin)
                 elif twin in cells:
-                    cells[cell].pair(cells[twin])
+                    copy.pair(cells[twin])
         return cells[cell]
 
     def move_tensor(tensor: Tensor) -> torch.Tensor:
@@ -78,7 +78,7 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> An
     # Not recursive, since that cycle would keep the copies alive until it is collected.
     def move(leaf: Any) -> Any:
         old = leaf.tensor if type(leaf) is Number else leaf
-        if type(old) is not Tensor:
+        if type(old) is not Tensor or not (old._views or old._cell.home in ending):
             return leaf
         if (new := tensors.get(id(old))) is None:
             new = tensors[id(old)] = move_tensor(old)

@@ -101,6 +101,8 @@ def as_batched(value: Batched | torch.Tensor) -> Batched:
 def same_dims(some: Sequence[Dim], others: Sequence[Dim]) -> bool:
     if len(some) != len(others):
         return False
+    if len(some) == 1:
+        return some[0] is others[0]
     for one, other in zip(some, others, strict=True):  # noqa: SIM110 (twice as quick as all())
         if one is not other:
             return False

@@ -96,14 +96,20 @@ class Lanes:
         value = cell.value
         if self.hidden.isdisjoint(value.dims):
             return value
-        stamp = cell.version, write_count(value.data)
-        known = self._gathers.get(ref(cell))
-        if known is None or known[0] != stamp:
+        live = self.gathered(cell)
+        if live is None:
             cell.gathered = True
             # Through the parent's small copy: the gradient of a gather is as large as its source.
-            nearest = self.parent.read(cell) if self.parent else value
-            known = self._gathers[ref(cell)] = (stamp, self.narrow(nearest))
-        return known[1]
+            live = self.narrow(self.parent.read(cell) if self.parent else value)
+            self._gathers[ref(cell)] = ((cell.version, write_count(value.data)), live)
+        return live
+
+    def gathered(self, cell: Cell) -> Batched | None:
+        """What ``read`` last gave, if that was a copy and the cell is unchanged."""
+        known = self._gathers.get(ref(cell))
+        if known is not None and known[0] == (cell.version, write_count(cell.value.data)):
+            return known[1]
+        return None
 
     def subset(self, kept: torch.Tensor) -> Lanes:
         """Siblings of these lanes, made of those at positions ``kept``."""
@@ -128,9 +134,9 @@ class Lanes:
     def restrict(self, value: Batched, heir: Lanes, kept: torch.Tensor | None) -> Batched:
         """A value of these lanes, as one of ``heir = self.subset(kept)``. With None the heir is
         the same lanes, as a subset of their parent."""
-        if self.dim not in set(value.dims):
-            return value
-        if value.dims[0] is not self.dim:
+        if not value.dims or value.dims[0] is not self.dim:
+            if self.dim not in set(value.dims):
+                return value
             with recording_grad():
                 value = value.leading([self.dim])
         if kept is None:

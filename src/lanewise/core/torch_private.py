@@ -81,6 +81,12 @@ def has_values(tensor: torch.Tensor) -> bool:
     return not (count_dispatch_modes() or tensor.is_meta or is_wrapped(tensor))
 
 
+def is_in_host_memory(tensor: torch.Tensor) -> bool:
+    """Whether it is an ordinary CPU tensor, and nothing watches or wraps the calls on it."""
+    is_watched = count_dispatch_modes() or transforms_are_running()
+    return type(tensor) is torch.Tensor and tensor.is_cpu and not is_watched
+
+
 def cond_operator() -> Any:
     return torch.ops.higher_order.cond
 

@@ -109,15 +109,15 @@ def replacing(kinds: Set[type], fn: Callable[[Any], Any], tree: Any, depth: int 
     """``map_leaves`` with ``reuse``, for the leaves of just these types, in half the time."""
     kind = type(tree)
     if kind is dict:
-        keys, children = tree, tree.values()
+        entries = tree.items()
     elif kind is list:
-        keys, children = range(len(tree)), tree
+        entries = enumerate(tree)
     else:
         return map_leaves(lambda x: fn(x) if type(x) in kinds else x, tree, reuse=True, depth=depth)
     if depth > MAX_DEPTH:
         check_depth(depth)
     result = tree
-    for key, child in zip(keys, children, strict=True):
+    for key, child in entries:
         if type(child) in kinds:
             new = fn(child)
         elif type(child) in LEAF_TYPES:

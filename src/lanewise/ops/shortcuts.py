@@ -37,10 +37,13 @@ def value_at_hand(operand: Any, scope: Scope) -> Any:
     """The live lanes of a Tensor with dims; anything else is left as it is."""
     if type(operand) is not Tensor:
         return operand
-    if operand._lanes is scope.lanes and operand._stamp == operand._cell.version:
+    lanes = scope.lanes
+    if operand._lanes is lanes and operand._stamp == operand._cell.version:
         value = operand._value
+    elif lanes is None or operand._views or operand._applications or len(operand._value.dims) > 1:
+        value = read(operand, lanes)
     else:
-        value = read(operand, scope.lanes)
+        value = lanes.gathered(operand._cell) or read(operand, lanes)
     return value if value.dims else operand
 
 

@@ -6,6 +6,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from operator import is_not
 from types import CellType, FunctionType
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from lanewise.control.numbers import Number
 from lanewise.control.structured import aliases
 from lanewise.control.structured.statements import RESULT
 from lanewise.core.errors import Untraceable, user_line
-from lanewise.core.holders import MISSING, content_of, contents_of, fill
+from lanewise.core.holders import MISSING, content_of, fill
 from lanewise.core.primitives import require
 from lanewise.core.reach import Snapshot
 from lanewise.core.scope import current_scope
@@ -64,7 +65,7 @@ class State:
     """The variables that some blocks bind, and the entries of the objects that they can reach."""
 
     def __init__(self, cells: Cells, blocks: Collection[FunctionType]) -> None:
-        self._cells = cells
+        self._cells, self._unset = cells, dict.fromkeys(cells, UNSET)
         self._unshared = {id(c.cell_contents) for c in cells.values() if _is_sole_holder(c)}
         # By variable: its containers that have other names, and whether it has had two values.
         self._shared: dict[str, dict[int, Any]] = {}
@@ -78,14 +79,15 @@ class State:
         self._was_changed = False  # at the last ``get``
         self.reaches_iterator = bool(self._outer.iterators)
 
-    def get(self, needed: Collection[str]) -> list:
-        """The values of the variables, whether they are bound, and the entries."""
-        aliases.check_aliases()
-        cells = list(map(self._cells.__getitem__, needed))
-        contents = dict(zip(needed, contents_of(cells), strict=True))
+    def get(self, needed: Collection[str], only_renamed: bool = False) -> list:
+        """The values of the variables, whether they are bound, and the entries. ``only_renamed``
+        says that nothing but the variables has changed since the last call."""
+        if not only_renamed:
+            aliases.check_aliases()
+            self._was_changed = not self._outer.is_unchanged()
+        contents = {name: content_of(self._cells[name]) for name in needed}
         self._note(contents)
-        entries = self._saved_entries.copy()
-        is_changed = self._was_changed = not self._outer.is_unchanged()
+        entries, is_changed = self._saved_entries.copy(), self._was_changed
         if is_changed:
             self._check_mergeable()
             entries = [slot.get() for slot in self._slots]
@@ -94,7 +96,7 @@ class State:
                 "a branch or loop that only some lanes take can reach an iterator, which all "
                 "lanes share; index a list instead"
             )
-        values, flags = dict.fromkeys(self._cells, UNSET), dict.fromkeys(self._cells, UNSET)
+        values, flags = self._unset.copy(), self._unset.copy()
         for name, value in contents.items():
             if type(value) is Unsure:
                 values[name], flags[name] = value.value, value.is_bound
@@ -105,9 +107,9 @@ class State:
                 values[name], flags[name] = _copied(value) if is_changed else value, True
         return [values, flags, entries]
 
-    def take(self, needed: Collection[str]) -> list:
+    def take(self, needed: Collection[str], only_renamed: bool = False) -> list:
         """Like ``get``, and restores the objects, which lanes that have left may hold."""
-        tree = self.get(needed)
+        tree = self.get(needed, only_renamed)
         if self._was_changed:
             self.restore_objects()
         return tree
@@ -176,9 +178,10 @@ class State:
             if isinstance(is_bound, Number):
                 value = Unsure(name, value, is_bound)
             fill(cell, MISSING if is_bound is False else value)
-        for slot, entry, saved in zip(self._slots, entries, self._saved_entries, strict=True):
-            if entry is not saved:
-                slot.put(entry)
+        if any(map(is_not, entries, self._saved_entries)):
+            for slot, entry, saved in zip(self._slots, entries, self._saved_entries, strict=True):
+                if entry is not saved:
+                    slot.put(entry)
         self._watch(filled)
 
     def _is_kept(self, name: str, value: Any) -> bool:

@@ -163,7 +163,7 @@ class SteppedLoop(Loop):
         refill(cells, before)
         carried: Any = partial(self._finish_turn, stay)
         if taken.stay_only_names and _ran_in_all_lanes(stay, cells, before):
-            carried = self._reached(self._carried)
+            carried = self._state.take(self._carried, only_renamed=True)
         return Parting(split, left, carried, partial(self._resume, False))
 
     def _finish_turn(self, stay: Any) -> list:

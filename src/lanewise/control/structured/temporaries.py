@@ -7,7 +7,7 @@ spares making a Tensor, and the next may overwrite it, which spares memory.
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -24,13 +24,18 @@ from lanewise.core.torch_private import (
     count_dispatch_modes,
     count_function_modes,
     forward_mode_is_on,
+    is_in_host_memory,
     no_torch_function,
     transforms_are_running,
 )
+from lanewise.ops.products import Product
 from lanewise.ops.shortcuts import ABSENT, COMPUTATIONS, FAILURES, UNARY, value_at_hand
 
 # With fewer elements, new memory costs less than finding out whether the old will do.
 _LEAST_OVERWRITTEN = 1 << 14
+_WITH_LANES = frozenset({Tensor, Batched, Product})
+_NUMBERS = frozenset({int, float})
+_COMPARISONS = frozenset({"__lt__", "__le__", "__gt__", "__ge__"})
 _ARITHMETIC = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "truediv": torch.div}
 # The function that takes ``out``, for those whose result on floats has the operands' type.
 _WITH_OUT: dict[Any, Any] = {
@@ -46,18 +51,28 @@ def _computed(name: str, func: Any, left: Any, right: Any = ABSENT) -> Batched |
     if count_function_modes() > scope.catching:  # any but ours must see the call
         return None
     with no_torch_function():
-        for spare in (left, right):
-            if type(spare) is Batched and spare.data.numel() >= _LEAST_OVERWRITTEN:
-                if func in _WITH_OUT:
-                    func = partial(_overwriting, func, spare.data)
+        if func in _WITH_OUT:
+            if type(left) is Batched and left.data.numel() >= _LEAST_OVERWRITTEN:
+                func = partial(_overwriting, func, left.data)
+            elif type(right) is Batched and right.data.numel() >= _LEAST_OVERWRITTEN:
+                func = partial(_overwriting, func, right.data)
         if type(left) is Tensor:
             left = value_at_hand(left, scope)
         if type(right) is Tensor:
             right = value_at_hand(right, scope)
+        elif type(right) is float and name in _COMPARISONS and type(left) is Batched:
+            if left.data.dtype is torch.float32 and is_in_host_memory(left.data):
+                return Batched(func(left.data, _as_float32(right)), left.dims)
         try:
             return COMPUTATIONS[name](func, left, right)
         except FAILURES:
             return None
+
+
+@lru_cache(maxsize=64)
+def _as_float32(bound: float) -> torch.Tensor:
+    """Torch would convert it in each call, which takes longer than comparing a few lanes."""
+    return torch.tensor(bound, dtype=torch.float32, device="cpu")
 
 
 def _overwriting(func: Any, spare: torch.Tensor, *operands: Any) -> torch.Tensor:
@@ -81,12 +96,8 @@ def _broadcasts_to(shape: torch.Size, room: torch.Size) -> bool:
 
 def operator(name: str, left: Any, right: Any) -> Any:
     """``left <name> right``, where the name is that of the special method."""
-    if (
-        isinstance(left, Batched)
-        or isinstance(right, Batched)
-        or Tensor in (type(left), type(right))
-    ):
-        if type(left) in (int, float) and name in ("__add__", "__mul__"):
+    if type(left) in _WITH_LANES or type(right) in _WITH_LANES:
+        if type(left) in _NUMBERS and name in ("__add__", "__mul__"):
             result = _computed(name, _METHODS[name], right, left)
         else:
             result = _computed(name, _METHODS[name], left, right)
@@ -97,7 +108,7 @@ def operator(name: str, left: Any, right: Any) -> Any:
 
 def method(name: str, receiver: Any) -> Any:
     """``receiver.<name>()``."""
-    if type(receiver) is Tensor or isinstance(receiver, Batched):
+    if type(receiver) in _WITH_LANES:
         if (result := _computed(name, _METHODS[name], receiver)) is not None:
             return result
     return callee(getattr(finished(receiver), name))()
@@ -105,7 +116,7 @@ def method(name: str, receiver: Any) -> Any:
 
 def function(name: str, func: Any, operand: Any) -> Any:
     """``func(operand)``, where the function is written like torch's of this name."""
-    if func is _FUNCTIONS[name] and (type(operand) is Tensor or isinstance(operand, Batched)):
+    if func is _FUNCTIONS[name] and type(operand) in _WITH_LANES:
         if (result := _computed(name, func, operand)) is not None:
             return result
     return callee(func)(finished(operand))
