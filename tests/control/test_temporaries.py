@@ -68,3 +68,14 @@ def test_a_torch_function_mode_sees_each_call():
             return torch.tanh(x + 1) + x
 
     assert_equals_loop(lw.vmap(lw.structured(fn)), fn, (torch.randn(5),))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64, torch.int64])
+@pytest.mark.parametrize("bound", [0.1, -0.0, 1e-50, 1e300, 16777217.0, float("nan")])
+def test_a_bound_is_rounded_as_torch_rounds_it(bound, dtype):
+    def fn(x):
+        return x * 1 < bound, x * 1 <= bound, x * 1 > bound, x * 1 >= bound
+
+    x = torch.tensor([0.1, 0.0, 1e-45, 3e38, 16777216, torch.inf, -1], dtype=torch.float64)
+    x = x.to(dtype) if dtype.is_floating_point else torch.tensor([0, 16777216, 16777217])
+    assert_equals_loop(lw.vmap(lw.structured(fn)), fn, (x,))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lanewise.control.departures import Departures
 from lanewise.control.joining import Arrival, join_arrivals, moved
 from lanewise.core.agreement import regroup
 from lanewise.core.batched import Batched
@@ -94,15 +95,15 @@ def compacting_loop(parting: Parting) -> list:
     """Goes on from the first parting, and joins all lanes once, at the end."""
     parent, (sources, staying, leaving) = current_scope().lanes, parting.split
     with no_torch_function():
-        arrivals = [Arrival(Lanes(parent, sources, leaving), taken(parting.left))]
+        departures = Departures(Arrival(Lanes(parent, sources, leaving), taken(parting.left)))
         lanes = Lanes(parent, sources, staying)
     while type(outcome := run_in(lanes, partial(_advance, parting))) is Parting:
         parting = outcome
         with no_torch_function():
-            done = lanes.subset(parting.split.leaving)
-            left = moved(taken(parting.left), lanes, done, parting.split.leaving)
-        arrivals.append(Arrival(done, left))
+            departures.add(taken(parting.left), lanes, parting.split.leaving)
         lanes = _compacted(lanes, parting)
+    with no_torch_function():
+        arrivals = departures.arrivals()
     return join_arrivals([*arrivals, Arrival(lanes, outcome)])
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import partial
 from types import CellType
-from typing import Any, NamedTuple
+from typing import Any
 
 from lanewise.control.compaction import Parting, Split, compacting_loop, who_stays
 from lanewise.control.numbers import Number
@@ -24,7 +25,8 @@ Verdict = Test | Batched  # the last only while nothing is recorded
 COUNTER = "the loop's counter"
 
 
-class Exit(NamedTuple):
+@dataclass(slots=True)
+class Exit:
     """A branch that ends a turn, and of which one side does nothing but leave the loop.
 
     A turn gives it to its loop, since the sides need not be joined only to part again.
@@ -63,8 +65,8 @@ def _marks(test: Number | Batched) -> Batched:
 def settle(pending: Exit | None) -> None:
     """Takes the exit as any other branch."""
     if pending is not None:
-        *_, test, then, otherwise, variables = pending
-        branch(truth(test), lambda: settle(then()), lambda: settle(otherwise()), *variables)
+        then, otherwise, test = pending.then, pending.otherwise, truth(pending.test)
+        branch(test, lambda: settle(then()), lambda: settle(otherwise()), *pending.variables)
 
 
 def _ran_in_all_lanes(side: Any, cells: Collection[CellType], before: list) -> bool:
