@@ -17,6 +17,8 @@ from lanewise.core.torch_private import write_count
 if TYPE_CHECKING:
     from lanewise.core.cell import Cell
 
+    _Gathers = dict[ref[Cell], tuple[tuple[int, int], Batched]]  # each with its cell's state
+
 
 _AS_IT_IS = nullcontext()
 
@@ -47,7 +49,8 @@ class Lanes:
         self.rows, self._count = rows, rows.numel()
         self.dim = self._new_dim()
         self._positions = {self.sources[0]: rows} if len(self.sources) == 1 else {}
-        self._gathers: dict[ref[Cell], tuple[tuple[int, int], Batched]] = {}
+        self._gathers: _Gathers = {}
+        self._bequest: tuple[_Gathers, torch.Tensor] | None = None  # and the rows that are ours
 
     def _new_dim(self) -> Dim:
         dim = Dim(self._name)
@@ -105,11 +108,17 @@ class Lanes:
         return live
 
     def gathered(self, cell: Cell) -> Batched | None:
-        """What ``read`` last gave, if that was a copy and the cell is unchanged."""
-        known = self._gathers.get(ref(cell))
-        if known is not None and known[0] == (cell.version, write_count(cell.value.data)):
-            return known[1]
-        return None
+        """What ``read`` gives, if these lanes or their elders have a copy that still holds."""
+        key = ref(cell)
+        known, kept = self._gathers.get(key), None
+        if known is None and self._bequest is not None:
+            gathers, kept = self._bequest
+            known = gathers.pop(key, None)
+        if known is None or known[0] != (cell.version, write_count(cell.value.data)):
+            return None
+        if kept is not None:
+            known = self._gathers[key] = known[0], _taken(known[1], kept, self.dim)
+        return known[1]
 
     def subset(self, kept: torch.Tensor) -> Lanes:
         """Siblings of these lanes, made of those at positions ``kept``."""
@@ -120,14 +129,15 @@ class Lanes:
         return sibling
 
     def hand_over(self, heir: Lanes, kept: torch.Tensor | None) -> None:
-        """Gives an heir, as in ``restrict``, the gathers whose gradients would otherwise be as
-        large as their sources. It gathers the others again if it needs them."""
+        """Lets an heir, as in ``restrict``, gather from these lanes' small copies. Those that it
+        does not read end with it, unless a later gradient would then be as large as the source."""
         elder = self if kept is not None else self.parent
         assert elder is not None
-        for key, (stamp, value) in list(elder._gathers.items()):
-            cell = key() if value.data.requires_grad else None
-            if cell and stamp == (cell.version, write_count(cell.value.data)):
-                heir._gathers[key] = (stamp, self.restrict(self.read(cell), heir, kept))
+        gathers, elder._gathers = elder._gathers, {}
+        heir._bequest = gathers, self.rows if kept is None else kept
+        for key in [key for key, (_, value) in gathers.items() if value.data.requires_grad]:
+            if cell := key():
+                heir.gathered(cell)
         self.end()
         elder.end()
 
@@ -146,6 +156,7 @@ class Lanes:
     def end(self) -> None:
         """Once they have been joined or have an heir. A backward pass may still enter them."""
         self._gathers.clear()
+        self._bequest = None
         self._positions.pop(self.dim, None)
         if type(self) is Lanes:
             self._weak_dim = ref(self.dim)
