@@ -85,11 +85,11 @@ class Expressions(ast.NodeTransformer):
             return self.visit(node)
         if not isinstance(node, ast.Call):
             sign = node.op if isinstance(node, ast.BinOp) else node.ops[0]
-            head: list[Any] = ["operator", ast.Constant(_SPECIAL_METHODS[type(sign)])]
+            head: list[Any] = ["applied", ast.Constant(_SPECIAL_METHODS[type(sign)])]
         else:
             func: Any = node.func
             name = ast.Constant(func.attr)
-            head = ["function", name, self.visit(func)] if node.args else ["method", name]
+            head = ["function", name, self.visit(func)] if node.args else ["applied", name]
         return ast.copy_location(runtime_call(*head, *map(self._temporary, operands)), node)
 
     def test(self, node: ast.expr) -> ast.expr:

@@ -16,11 +16,12 @@ from lanewise.control.structured.callees import agreed, callee, element
 from lanewise.control.structured.loops import each, repeat
 from lanewise.control.structured.state import bound
 from lanewise.control.structured.stepping import exit_branch
-from lanewise.control.structured.temporaries import function, method, operator
+from lanewise.control.structured.temporaries import applied, function
 
 __all__ = [
     "UNSET",
     "agreed",
+    "applied",
     "both",
     "bound",
     "branch",
@@ -33,9 +34,7 @@ __all__ = [
     "exit_branch",
     "finished",
     "function",
-    "method",
     "negated",
-    "operator",
     "repeat",
     "truth",
     "verdict",

@@ -33,7 +33,7 @@ from lanewise.ops.shortcuts import ABSENT, COMPUTATIONS, FAILURES, UNARY, value_
 
 # With fewer elements, new memory costs less than finding out whether the old will do.
 _LEAST_OVERWRITTEN = 1 << 14
-_WITH_LANES = frozenset({Tensor, Batched, Product})
+_WITH_LANES = frozenset({Tensor, Product})
 _NUMBERS = frozenset({int, float})
 _COMPARISONS = frozenset({"__lt__", "__le__", "__gt__", "__ge__"})
 _ARITHMETIC = {"add": torch.add, "sub": torch.sub, "mul": torch.mul, "truediv": torch.div}
@@ -44,29 +44,54 @@ _WITH_OUT: dict[Any, Any] = {
 }
 
 
-def _computed(name: str, func: Any, left: Any, right: Any = ABSENT) -> Batched | None:
+def applied(name: str, left: Any, right: Any = ABSENT, called: Any = ABSENT) -> Any:
+    """``left <name> right``, where the name is that of the special method; ``left.<name>()``; or
+    ``called(left)``, which is torch's function of that name. One function, since it is hot."""
+    first, second, scope = left, right, current_scope()
+    # A temporary shows that this expression has been found unwatched.
+    if type(left) is Batched or type(right) is Batched or _has_unwatched_lanes(left, right):
+        if type(left) in _NUMBERS and name in ("__add__", "__mul__"):
+            first, second = right, left
+        func = _METHODS[name] if called is ABSENT else called
+        with no_torch_function():
+            if func in _WITH_OUT:
+                if type(first) is Batched and first.data.numel() >= _LEAST_OVERWRITTEN:
+                    func = partial(_overwriting, func, first.data)
+                elif type(second) is Batched and second.data.numel() >= _LEAST_OVERWRITTEN:
+                    func = partial(_overwriting, func, second.data)
+            if type(first) is Tensor:
+                first = value_at_hand(first, scope)
+            if type(second) is Tensor:
+                second = value_at_hand(second, scope)
+            elif type(second) is float and name in _COMPARISONS and type(first) is Batched:
+                if first.data.dtype is torch.float32 and is_in_host_memory(first.data):
+                    return Batched(func(first.data, _as_float32(second)), first.dims)
+            try:
+                if (result := COMPUTATIONS[name](func, first, second)) is not None:
+                    return result
+            except FAILURES:
+                pass
+    if right is not ABSENT:
+        return _OPERATORS[name](finished(left), finished(right))
+    if called is ABSENT:
+        return callee(getattr(finished(left), name))()
+    return callee(called)(finished(left))
+
+
+def function(name: str, func: Any, operand: Any) -> Any:
+    """``func(operand)``, where the function is written like torch's of this name."""
+    if func is _FUNCTIONS[name]:
+        return applied(name, operand, ABSENT, func)
+    return callee(func)(finished(operand))
+
+
+def _has_unwatched_lanes(left: Any, right: Any) -> bool:
+    if type(left) not in _WITH_LANES and type(right) not in _WITH_LANES:
+        return False
     scope = current_scope()
     if scope.interpreter.recording or transforms_are_running():
-        return None
-    if count_function_modes() > scope.catching:  # any but ours must see the call
-        return None
-    with no_torch_function():
-        if func in _WITH_OUT:
-            if type(left) is Batched and left.data.numel() >= _LEAST_OVERWRITTEN:
-                func = partial(_overwriting, func, left.data)
-            elif type(right) is Batched and right.data.numel() >= _LEAST_OVERWRITTEN:
-                func = partial(_overwriting, func, right.data)
-        if type(left) is Tensor:
-            left = value_at_hand(left, scope)
-        if type(right) is Tensor:
-            right = value_at_hand(right, scope)
-        elif type(right) is float and name in _COMPARISONS and type(left) is Batched:
-            if left.data.dtype is torch.float32 and is_in_host_memory(left.data):
-                return Batched(func(left.data, _as_float32(right)), left.dims)
-        try:
-            return COMPUTATIONS[name](func, left, right)
-        except FAILURES:
-            return None
+        return False
+    return count_function_modes() <= scope.catching  # any but ours must see the call
 
 
 @lru_cache(maxsize=64)
@@ -92,34 +117,6 @@ def _broadcasts_to(shape: torch.Size, room: torch.Size) -> bool:
     if shape == room or len(shape) != len(room):
         return shape == room
     return all(size in (1, most) for size, most in zip(shape, room, strict=True))
-
-
-def operator(name: str, left: Any, right: Any) -> Any:
-    """``left <name> right``, where the name is that of the special method."""
-    if type(left) in _WITH_LANES or type(right) in _WITH_LANES:
-        if type(left) in _NUMBERS and name in ("__add__", "__mul__"):
-            result = _computed(name, _METHODS[name], right, left)
-        else:
-            result = _computed(name, _METHODS[name], left, right)
-        if result is not None:
-            return result
-    return _OPERATORS[name](finished(left), finished(right))
-
-
-def method(name: str, receiver: Any) -> Any:
-    """``receiver.<name>()``."""
-    if type(receiver) in _WITH_LANES:
-        if (result := _computed(name, _METHODS[name], receiver)) is not None:
-            return result
-    return callee(getattr(finished(receiver), name))()
-
-
-def function(name: str, func: Any, operand: Any) -> Any:
-    """``func(operand)``, where the function is written like torch's of this name."""
-    if func is _FUNCTIONS[name] and type(operand) in _WITH_LANES:
-        if (result := _computed(name, func, operand)) is not None:
-            return result
-    return callee(func)(finished(operand))
 
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
