@@ -20,6 +20,9 @@ from lanewise.core.lanes import Lanes
 from lanewise.core.scope import current_scope
 from lanewise.core.torch_private import is_in_host_memory, no_torch_function
 
+# Python counts this many marks sooner than torch does.
+_MOST_LISTED = 128
+
 
 def run_in(lanes: Lanes, code: Callable[[], Any]) -> Any:
     try:
@@ -62,14 +65,14 @@ def who_stays(test: Batched, leaves_if: bool = False) -> bool | Split:
     """All live lanes, none, or only some; one synchronisation."""
     with no_torch_function():
         sources, flat = over_live_lanes(test)
-        total, passed = flat.numel(), int(flat.count_nonzero())
+        total = flat.numel()
+        if total <= _MOST_LISTED and is_in_host_memory(flat):
+            passed = flat.tolist().count(True)
+        else:
+            passed = int(flat.count_nonzero())
         if not 0 < passed < total:
             return total > 0 and (passed > 0) != leaves_if
-        if is_in_host_memory(flat):  # NumPy takes less than half the time
-            marks = flat.numpy()
-            sides = torch.from_numpy(marks.nonzero()[0]), torch.from_numpy((~marks).nonzero()[0])
-        else:
-            sides = rows_where(flat, passed), rows_where(~flat, total - passed)
+        sides = rows_where(flat, passed), rows_where(~flat, total - passed)
         return Split(sources, *(sides[::-1] if leaves_if else sides))
 
 
