@@ -106,6 +106,8 @@ def _check_extra(fn, args, expected, extra):
         expected = _expected(_on_pairs(fn, loop), few)
         _compare(_on_pairs(lw.structured(fn), lw.vmap), few, expected)
         _compare(lw.compile(_on_pairs(fn, lw.vmap)), few, expected)
+    elif extra == "grid":
+        _check_on_a_grid(fn, args)
     elif extra == "inside":
         _compare(lw.vmap(lw.compile(fn), IN_DIMS), args, expected)
     elif extra == "dims":
@@ -119,6 +121,24 @@ def _check_extra(fn, args, expected, extra):
                 raise
     elif extra == "grad" and expected[1] is not None:
         _check_each_gradient(fn, args)
+
+
+def _check_on_a_grid(fn, args):
+    """Two vmaps over the same arguments, to one of which the program writes."""
+
+    def writing(x, v, *rest):
+        if x > 0:
+            v *= 2
+        return fn(x, v, *rest)
+
+    def nested(mapping, fn):
+        batched = mapping(mapping(fn, IN_DIMS), IN_DIMS)
+        return lambda x, v, *rest: batched(x, v.clone(), *rest)
+
+    if len(args[0]) >= 6:
+        grid = (*(x[:6].unflatten(0, (2, 3)) for x in args[:4]), *args[4:])
+        expected = _expected(nested(loop, writing), grid)
+        _compare(nested(lw.vmap, lw.structured(writing)), grid, expected)
 
 
 def _check_each_gradient(fn, args):
@@ -138,4 +158,4 @@ def _check_each_gradient(fn, args):
             assert_same(ours[theirs.isfinite()], theirs[theirs.isfinite()], rtol=1e-5, atol=1e-7)
 
 
-EXTRAS = [None] * 15 + ["export", "nested", "inside", "dims", "grad"]
+EXTRAS = [None] * 15 + ["export", "nested", "grid", "inside", "dims", "grad"]
