@@ -56,20 +56,24 @@ class Choice(StandIn):
         """``func(option, *args, **kwargs)``, on the lanes of each option."""
         return _switch(self, func, (self, *args), kwargs)
 
+    def answering(self, question: Callable[..., Any]) -> Any:
+        """In each lane, the answer for its option. All options are asked."""
+        return chosen(self._index, list(map(question, self._options)))
+
     def as_tensor(self, device: torch.device | None = None) -> torch.Tensor:
         return self.applied(lambda option: option)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return chosen(self._index, [getattr(option, name) for option in self._options])
+        return self.answering(lambda option: getattr(option, name))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         prepare = current_scope().interpreter.prepare
         return self.applied(lambda fn, *xs, **named: prepare(fn)(*xs, **named), *args, **kwargs)
 
     def __len__(self) -> int:
-        return int(chosen(self._index, [len(option) for option in self._options]))
+        return int(self.answering(len))
 
     def __iter__(self) -> Any:
         return iter([chosen(self._index, [x[k] for x in self._options]) for k in range(len(self))])

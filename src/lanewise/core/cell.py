@@ -51,6 +51,10 @@ class Cell:
             other._remember(self)
         self._remember(other)
 
+    def may_be(self, other: Any) -> bool:
+        """Whether in some lanes it stands for another cell, or for a plain tensor."""
+        return self.twins is not None and id(other) in self.twins
+
     def living_twins(self) -> list[Any]:
         return list(self.twins.values()) if self.twins else []
 

@@ -54,6 +54,14 @@ def for_loop(test: ast.expr) -> ast.expr:
     return test
 
 
+def _comparison(left: ast.expr, sign: ast.cmpop, right: ast.expr) -> ast.expr:
+    is_with_none = isinstance(right, ast.Constant) and right.value is None
+    if not isinstance(sign, ast.Is | ast.IsNot) or is_with_none:
+        return ast.Compare(left, [sign], [right])
+    same = runtime_call("identical", left, right)
+    return same if isinstance(sign, ast.Is) else runtime_call("negated", same)
+
+
 def _operands_of(node: ast.AST) -> list[ast.expr]:
     """Those of an operator or call that ``temporaries`` has; none for any other node."""
     match node:
@@ -128,11 +136,13 @@ class Expressions(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         is_chain = len(node.ops) > 1 and can_be_deferred(*node.comparators)
         self.generic_visit(node)
+        if len(node.ops) == 1:
+            return _comparison(node.left, node.ops[0], node.comparators[0])
         if not is_chain:
             return node
         links = [
             ast.Tuple(
-                [deferred(ast.Compare(load("a"), [op], [load("b")]), "a", "b"), deferred(operand)],
+                [deferred(_comparison(load("a"), op, load("b")), "a", "b"), deferred(operand)],
                 ast.Load(),
             )
             for op, operand in zip(node.ops, node.comparators, strict=True)

@@ -13,6 +13,7 @@ from lanewise.control.structured.branches import (
     verdict,
 )
 from lanewise.control.structured.callees import agreed, callee, element
+from lanewise.control.structured.identity import identical
 from lanewise.control.structured.loops import each, repeat
 from lanewise.control.structured.state import bound
 from lanewise.control.structured.stepping import exit_branch
@@ -34,6 +35,7 @@ __all__ = [
     "exit_branch",
     "finished",
     "function",
+    "identical",
     "negated",
     "repeat",
     "truth",

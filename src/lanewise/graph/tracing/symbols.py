@@ -67,6 +67,11 @@ class TracedCell(Cell):
         self.block, self.serial = value.block, serial
         self.aliases: list[TracedCell] = [self]
 
+    def may_be(self, other: object) -> bool:
+        if isinstance(other, TracedCell):
+            return other is not self and other.aliases is self.aliases
+        return len(self.aliases) > 1
+
 
 def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     strides, step = [], 1
