@@ -108,6 +108,8 @@ def _check_extra(fn, args, expected, extra):
         _compare(lw.compile(_on_pairs(fn, lw.vmap)), few, expected)
     elif extra == "grid":
         _check_on_a_grid(fn, args)
+    elif extra == "func" and expected[1] is not None:
+        _check_under_torch_func(fn, args)
     elif extra == "inside":
         _compare(lw.vmap(lw.compile(fn), IN_DIMS), args, expected)
     elif extra == "dims":
@@ -141,6 +143,22 @@ def _check_on_a_grid(fn, args):
         _compare(nested(lw.vmap, lw.structured(writing)), grid, expected)
 
 
+def _check_under_torch_func(fn, args):
+    def derivatives(batched):
+        def loss(x, v, *rest):
+            scalar, vector, *_ = batched(x.clone(), v.clone(), *(other.clone() for other in rest))
+            return scalar.sum() + vector.sum(), (scalar, vector)
+
+        return torch.func.grad(loss, (0, 1, 4), has_aux=True)(*args)
+
+    want_grads, want = derivatives(loop(fn, IN_DIMS))
+    for form in (fn, lw.structured(fn)):
+        grads, got = derivatives(lw.vmap(form, IN_DIMS))
+        assert_same(got, want, **TOLERANCES)
+        for ours, theirs in zip(grads, want_grads, strict=True):
+            assert_same(ours[theirs.isfinite()], theirs[theirs.isfinite()], rtol=1e-5, atol=1e-7)
+
+
 def _check_each_gradient(fn, args):
     def loss(*args):
         scalar, vector, *_ = fn(*args)
@@ -158,4 +176,4 @@ def _check_each_gradient(fn, args):
             assert_same(ours[theirs.isfinite()], theirs[theirs.isfinite()], rtol=1e-5, atol=1e-7)
 
 
-EXTRAS = [None] * 15 + ["export", "nested", "grid", "inside", "dims", "grad"]
+EXTRAS = [None] * 15 + ["export", "nested", "grid", "func", "inside", "dims", "grad"]

@@ -115,14 +115,14 @@ class _Outline:
 
     def _describe_holder(self, leaf: Any, lanes: Lanes) -> bool:
         tensor = leaf.tensor if type(leaf) is Number else leaf
-        if type(tensor) is not Tensor:
+        if type(tensor) is not Tensor or tensor._applications:
             return False
         cell = tensor._cell
         if cell.home is not lanes:
             self._parts.append(leaf)
             return not (tensor._views and any(is_indexed_by(v, lanes) for v in tensor._views))
         value = cell.value
-        if cell.twins or tensor._views or tensor._applications or type(value) is not Batched:
+        if cell.twins or tensor._views or type(value) is not Batched:
             return False
         if len(value.dims) != 1 or value.dims[0] is not lanes.dim or not value.data.is_contiguous():
             return False

@@ -78,7 +78,11 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> An
     # Not recursive, since that cycle would keep the copies alive until it is collected.
     def move(leaf: Any) -> Any:
         old = leaf.tensor if type(leaf) is Number else leaf
-        if type(old) is not Tensor or not (old._views or old._cell.home in ending):
+        if type(old) is not Tensor:
+            return leaf
+        if old._applications:  # an autograd.Function's output gets its history when it is read
+            read(old, lanes)
+        if not (old._views or old._cell.home in ending):
             return leaf
         if (new := tensors.get(id(old))) is None:
             new = tensors[id(old)] = move_tensor(old)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from lanewise.core.agreement import refuse_batching
+from lanewise.core.batched import Batched
 from lanewise.core.composites import opened
 from lanewise.core.errors import Untraceable
 from lanewise.core.registry import Op, op_of
@@ -20,6 +21,7 @@ from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import (
     above_autograd,
     functorch_level,
+    is_wrapped,
     make_wrapper,
     no_torch_function,
     unwrapped,
@@ -27,6 +29,8 @@ from lanewise.core.torch_private import (
 from lanewise.core.trees import arguments_in, map_arguments
 
 _REMEDY = "use lw.grad and its family, which batch such code"
+# A call comes back below the outer transform too, which would then not see it.
+_BETWEEN_TWO = f"lanes lie between two torch.func transforms; {_REMEDY}"
 
 
 def belongs_to_transform(args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -56,6 +60,8 @@ def step_aside(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
         leave_to_the_loop("dims are used")
         raise RuntimeError(f"dims cannot be used here inside a torch.func transform; {_REMEDY}")
     hidden = (unwrapped(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
+    if current_scope().functorch_level:
+        refuse_batching(_BETWEEN_TWO)
     if _draws(op, args) and not any(isinstance(leaf, Tensor) for leaf in hidden):
         leave_to_the_loop(f"{op.name} draws random numbers")
     if op.name in ("tolist", "numpy", "__array__"):
@@ -81,12 +87,19 @@ def _aten_op(func: Any) -> Op:
 def dispatch_aten(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     op = _aten_op(func)
     with above_autograd(), no_torch_function():
+        if any(map(_holds_a_wrapper, arguments_in((args, kwargs)))):
+            refuse_batching(_BETWEEN_TWO)
         if op.writes and not isinstance(args[0], Tensor):
             leave_to_the_loop("lanes write to a new tensor")
         result = op.lower(func, *args, **kwargs) if op.lower else NotImplemented
         if result is NotImplemented:
             result = current_scope().interpreter.call(op, func, args, kwargs)
         return map_arguments(_without_history, result) if func.is_view else result
+
+
+def _holds_a_wrapper(leaf: Any) -> bool:
+    value = leaf._cell.value if isinstance(leaf, Tensor) else None
+    return type(value) is Batched and is_wrapped(value.data)
 
 
 def _without_history(result: Any) -> Any:

@@ -16,7 +16,7 @@ from lanewise.core.dim import Dim
 from lanewise.core.lanes import roots_of, spread
 from lanewise.core.reading import bare, narrowed
 from lanewise.core.scope import Scope
-from lanewise.core.torch_private import is_checkpointing
+from lanewise.core.torch_private import running_checkpoint
 
 
 def refused_draw(name: str) -> RuntimeError:
@@ -38,7 +38,7 @@ def dims_drawn_along(scope: Scope, name: str) -> tuple[Dim, ...]:
 
 def check_repeatable(scope: Scope, dims: tuple[Dim, ...], operands: list[Any]) -> None:
     """``checkpoint`` draws again outside the vmap, where only operands say which dims to fill."""
-    if not scope.frames or not is_checkpointing():
+    if not scope.frames or not running_checkpoint():
         return
     if any(frame.replay for frame in scope.frames) or not same_dims(dims, dims_of(operands)):
         refuse_batching("checkpoint could not repeat this draw; draw outside it, or with rand_like")

@@ -12,7 +12,7 @@ import torch
 from lanewise.core.batched import Batched, inverse_of
 from lanewise.core.cotangents import keep_zeros_zero
 from lanewise.core.dim import Dim
-from lanewise.core.torch_private import write_count
+from lanewise.core.torch_private import running_checkpoint, write_count
 
 if TYPE_CHECKING:
     from lanewise.core.cell import Cell
@@ -43,6 +43,7 @@ class Lanes:
         self.roots: tuple[Dim, ...] = roots_of(sources)
         self.hidden: frozenset[Dim] = frozenset(sources).union(parent.hidden if parent else ())
         self._name = f"live({', '.join([dim.name for dim in self.roots])})"
+        self._checkpoint = id(running_checkpoint())  # a reference would keep its tensors
         self._list(rows)
 
     def _list(self, rows: torch.Tensor) -> None:
@@ -125,6 +126,7 @@ class Lanes:
         sibling = Lanes.__new__(Lanes)
         sibling.parent, sibling.sources = self.parent, self.sources
         sibling.roots, sibling.hidden, sibling._name = self.roots, self.hidden, self._name
+        sibling._checkpoint = self._checkpoint
         sibling._list(self.rows.index_select(0, kept))
         return sibling
 
@@ -166,6 +168,10 @@ class Lanes:
     def within(self, other: Lanes | None) -> bool:
         """Whether these lanes are ``other`` or lie in a branch nested in it."""
         return other is None or other is self or other.dim in self.hidden
+
+    def are_under(self, checkpoint: Any) -> bool:
+        """Whether the checkpoint, if there is one, started before these lanes parted."""
+        return checkpoint is None or id(checkpoint) == self._checkpoint
 
     def membership(self) -> Batched:
         """Whether each lane of the sources' grid is live."""

@@ -12,7 +12,13 @@ from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell, View
 from lanewise.core.lanes import Lanes, roots_of
 from lanewise.core.scope import current_scope
-from lanewise.core.torch_private import forward_grad_enabled, make_wrapper, no_torch_function
+from lanewise.core.torch_private import (
+    forward_grad_enabled,
+    make_wrapper,
+    no_torch_function,
+    requiring_grad,
+    running_checkpoint,
+)
 
 if TYPE_CHECKING:
     from lanewise.core.dim import Dim
@@ -97,7 +103,7 @@ class Tensor(torch.Tensor):
         """After a write. ``Function.apply`` asks the wrapper, without telling us."""
         with no_torch_function():
             if self._cell.value.requires_grad and not self._views and self.is_leaf:
-                self.requires_grad_()
+                requiring_grad(self)
 
 
 def make_tensor(value: Any, cell: Cell, views: tuple[View, ...], lanes: Lanes | None) -> Tensor:
@@ -111,10 +117,15 @@ def make_tensor(value: Any, cell: Cell, views: tuple[View, ...], lanes: Lanes | 
             shape, strides = data.shape[count:], data.stride()[count:]
     else:
         data, shape, strides = value, value.shape, value.strides
-    dtype, device = data.dtype, data.device
+    dtype, device, requires_grad = data.dtype, data.device, data.requires_grad
+    if requires_grad and lanes is not None and not lanes.are_under(running_checkpoint()):
+        refuse_batching(
+            "a checkpoint in a branch or loop would be computed again without its lanes; put it "
+            "around the whole branch or loop"
+        )
     # By position, which is quicker. The others are the offset, memory format and pinning.
     tensor = make_wrapper(
-        Tensor, shape, strides, None, None, dtype, torch.strided, device, False, data.requires_grad
+        Tensor, shape, strides, None, None, dtype, torch.strided, device, False, requires_grad
     )
     tensor._form, tensor._applications = (shape, dtype, device), ()
     tensor._cell, tensor._views, tensor._value = cell, views, value

@@ -11,7 +11,7 @@ import torch.utils._pytree as _pytree
 
 no_torch_function = torch._C.DisableTorchFunction
 make_wrapper = torch.Tensor._make_wrapper_subclass
-shares_storage = torch._C._is_alias_of  # type: ignore[attr-defined]
+_is_alias_of = torch._C._is_alias_of  # type: ignore[attr-defined]
 function_modes = torch.overrides._get_current_function_mode_stack
 count_function_modes = torch._C._len_torch_function_stack
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -28,8 +28,16 @@ global_module_hooks = (
 )
 
 
+def shares_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if transforms_are_running():  # whose wrappers have no storage
+        one, other = unwrapped(one), unwrapped(other)
+    return _is_alias_of(one, other)
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Grows with each write to the tensor or an alias. Inference tensors keep no count."""
+    if transforms_are_running():
+        tensor = unwrapped(tensor)
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -37,9 +45,11 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def is_checkpointing() -> bool:
+def running_checkpoint() -> Any:
+    """What identifies the innermost non-reentrant checkpoint, or None."""
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    is_one = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    return hooks[0] if is_one else None
 
 
 def in_custom_forward() -> bool:
@@ -152,11 +162,15 @@ def tracked(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor with the same values that requires grad, also inside a ``torch.func`` transform."""
     if not transforms_are_running() and not forward_mode_is_on():
         return (tensor.clone() if tensor.is_inference() else tensor.detach()).requires_grad_()
-    zero = tensor.new_zeros(())
+    return tensor - requiring_grad(tensor.new_zeros(()))
+
+
+def requiring_grad(leaf: torch.Tensor) -> torch.Tensor:
+    """``leaf.requires_grad_()``, which a ``torch.func`` transform would refuse."""
     was_allowed = torch._C._functorch.get_inplace_requires_grad_allowed()
     torch._C._functorch.set_inplace_requires_grad_allowed(True)
     try:
-        return tensor - zero.requires_grad_()
+        return leaf.requires_grad_()
     finally:
         torch._C._functorch.set_inplace_requires_grad_allowed(was_allowed)
 
