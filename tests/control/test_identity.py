@@ -1,4 +1,4 @@
-"""``is`` on values that differ by lane."""
+"""``is`` and ``match`` on values that differ by lane."""
 
 import pytest
 import torch
@@ -29,6 +29,26 @@ def with_a_shared_tensor(x, k):
     return x * 2 if found is SHARED else x
 
 
+def of_lists(x, k):
+    one, other = [x], [x + 1]
+    picked = one if k > 1 else other
+    return picked[0] * (2 if picked is one else 3)
+
+
+def in_a_pattern(x, k):
+    is_large, is_odd = (True if test else False for test in (k > 1, k % 2 == 1))  # noqa: SIM210
+    count = 1 if k > 0 else 2
+    match is_large, (is_odd, count):
+        case True, (True, _):
+            x = x * 2
+        case False, (_, int(1)):
+            x = x * 3
+    match {"flag": is_odd}:
+        case {"flag": True}:
+            return x + 1
+    return x
+
+
 def of_a_flag(x, k):
     done = False
     if k > 1:
@@ -55,7 +75,9 @@ BATCHED = [of_a_flag, of_a_chosen_function, of_a_chosen_tensor, of_unrelated_ten
 
 
 @pytest.mark.parametrize("prepare", [lambda fn: fn, lw.compile], ids=["eager", "compiled"])
-@pytest.mark.parametrize("fn", [after_a_branch, after_a_loop, with_a_shared_tensor, *BATCHED])
+@pytest.mark.parametrize(
+    "fn", [after_a_branch, after_a_loop, with_a_shared_tensor, of_lists, in_a_pattern, *BATCHED]
+)
 def test_equals_the_loop(fn, prepare):
     args = torch.randn(8, requires_grad=True), torch.arange(8) % 4
     assert_equals_loop(prepare(lw.vmap(lw.structured(fn))), fn, args)
@@ -69,5 +91,5 @@ def test_stays_batched(fn):
 
 def test_on_bare_dims_it_is_refused():
     i = lw.dims(1)
-    with pytest.raises(RuntimeError, match="'is' compares tensors"):
+    with pytest.raises(RuntimeError, match="'is' compares objects"):
         lw.structured(after_a_branch)(torch.randn(4)[i], torch.arange(4)[i])

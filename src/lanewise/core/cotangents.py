@@ -74,7 +74,7 @@ def _unused(cotangents: list[torch.Tensor], grad: torch.Tensor) -> torch.Tensor:
         shared = next(
             (k for k, (a, b) in enumerate(pairs) if a != b), min(cotangent.ndim, grad.ndim)
         )
-        zero = (cotangent == 0).unsqueeze(-1).flatten(shared).all(-1)
+        zero = is_all_zero(cotangent, shared)
         unused = (
             unused & zero.reshape(*zero.shape, *[1] * (grad.ndim - shared)) if grad.ndim else zero
         )
@@ -91,3 +91,9 @@ def _of_matrix_product(node: Any, grads: tuple, cotangent: torch.Tensor) -> tupl
         left = node._saved_mat1 if addend else node._saved_self
         of_right = left.masked_fill(unused, 0).mH @ cotangent * (node._saved_alpha if addend else 1)
     return (*addend, of_left, of_right)
+
+
+def is_all_zero(cotangent: torch.Tensor, leading: int) -> torch.Tensor:
+    """For each position along the leading axes. Vectorised Jacobians have no ``flatten``."""
+    shape = cotangent.shape
+    return (cotangent == 0).reshape(*shape[:leading], shape[leading:].numel()).all(-1)

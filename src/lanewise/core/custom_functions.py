@@ -21,7 +21,7 @@ from lanewise.core import reading, tensor
 from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched, dims_of
 from lanewise.core.cell import Cell
-from lanewise.core.cotangents import is_upstream_of_a_gather
+from lanewise.core.cotangents import is_all_zero, is_upstream_of_a_gather
 from lanewise.core.dispatch import entering
 from lanewise.core.errors import Untraceable
 from lanewise.core.reading import tensor_of, value_of
@@ -30,8 +30,10 @@ from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import (
     enabling_forward_grad,
     forward_codes,
+    forward_mode_is_on,
     has_values,
     no_torch_function,
+    transforms_are_running,
 )
 
 # Where a frame of a Function's forward keeps its application; no variable can have this name.
@@ -93,6 +95,8 @@ class _Application:
         self.dims = tuple(dict.fromkeys((*self.scope.lane_dims(), *dims_of(values.values()))))
         if code is not None and code.co_filename == checkpoint.__file__:
             self._refuse("checkpoint can be batched only with use_reentrant=False, from torch 2.13")
+        if forward_mode_is_on() and not transforms_are_running():
+            self._refuse("an autograd.Function is called under forward_ad; use torch.func.jvp")
         for k, value in values.items():
             if value.requires_grad and not tensors[k].requires_grad:
                 self._refuse("an autograd.Function got a tensor written through a view; clone it")
@@ -126,6 +130,10 @@ class _Application:
         return found
 
     def tie(self, node: Any) -> None:
+        if self.code is None and len(node._input_metadata) > 1:
+            # Tied one by one, their cotangents would not reach the backward together.
+            name = node._forward_cls.__name__
+            self._refuse(f"{name} returns an input among several outputs; return a clone of it")
         alive = (made() for made in self.made)
         outputs = [x for x in alive if x is not None and x.grad_fn is node]
         for output in outputs:
@@ -180,7 +188,7 @@ class _Backward:
 
     def _idle_lanes(self, cotangents: tuple) -> Batched:
         with no_torch_function():
-            zeros = [(x == 0).unsqueeze(-1).flatten(len(self.dims)).all(-1) for x in cotangents]
+            zeros = [is_all_zero(x, len(self.dims)) for x in cotangents]
             return Batched(reduce(torch.logical_and, zeros), self.dims)
 
     def _without(self, idle: Batched, grad: Batched) -> Batched:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lanewise.core.agreement import refuse_batching
+from lanewise.core.agreement import go_lane_by_lane, refuse_batching
 from lanewise.core.batched import Batched, dims_of
 from lanewise.core.cell import Cell
 from lanewise.core.dim import Dim
@@ -40,7 +40,27 @@ def _of_data(func: Any, tensor: torch.Tensor) -> Any:
     _refuse_recording(f"a look at {op_of(func).name}")
     value = value_of(tensor)
     with no_torch_function():
-        return func(value.data)
+        answer = func(value.data)
+    if answer is not None and op_of(func).name == "grad_fn":
+        reason = "a hook on grad_fn would see all lanes at once; use is_leaf or register_hook"
+        go_lane_by_lane(current_scope().lane_dims(), reason)
+    return answer
+
+
+@lowering("custom_function_call")
+def _function_under_a_transform(func: Any, *args: Any) -> Any:
+    """An output that lanes share would have its cotangents summed before the user's backward."""
+    values = {
+        k: value_of(arg)
+        for k, arg in enumerate(args)
+        if isinstance(arg, torch.Tensor) and (arg.is_floating_point() or arg.is_complex())
+    }
+    dims = tuple(dict.fromkeys((*current_scope().lane_dims(), *dims_of(values.values()))))
+    with no_torch_function():
+        widened = {k: x.leading(dims) for k, x in values.items() if len(x.dims) < len(dims)}
+    if not widened:
+        return NotImplemented
+    return func(*(tensor_of(widened[k]) if k in widened else arg for k, arg in enumerate(args)))
 
 
 @lowering("data")

@@ -14,12 +14,15 @@ import torch
 
 from lanewise.control.choices import Choice, chosen
 from lanewise.control.numbers import Number, held_as, number_of
+from lanewise.control.structured.aliases import mutable_containers
 from lanewise.control.structured.branches import as_bool, may_differ
 from lanewise.control.structured.loops import lane_range
 from lanewise.control.structured.source import prepared
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.primitives import require
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import TensorLike
+from lanewise.core.trees import replacing
 
 # A longer sequence is not worth a branch for each element; the lanes must agree instead.
 MAX_CHOICES = 256
@@ -39,7 +42,11 @@ def callee(fn: Any) -> Any:
 
 
 def agreed(value: Any) -> Any:
-    return value.agreed() if isinstance(value, Number) else value
+    """The subject of a ``match``, whose patterns know only Python's own numbers."""
+    plain = replacing({Number}, Number.agreed, value)
+    if plain is not value and mutable_containers(value):
+        refuse_batching("match looks into a container of numbers that differ by lane; use a tuple")
+    return plain
 
 
 def _lane_number(value: Any) -> Number | None:
