@@ -34,6 +34,13 @@ def tensor_of(value: Batched) -> torch.Tensor:
         return own(value, current_scope())
 
 
+def settled(tensor: Tensor) -> Tensor:
+    """Gives an autograd.Function's output its history now, while its vmap can still fall back."""
+    if tensor._applications:
+        value_of(tensor)
+    return tensor
+
+
 def released(leaf: Any) -> Any:
     """A plain tensor for a Tensor without dims, once nothing could give it any."""
     if not isinstance(leaf, Tensor) or current_scope().catching:

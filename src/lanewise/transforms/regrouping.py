@@ -19,9 +19,11 @@ from lanewise.core.errors import Source, Untraceable, warn_fallback
 from lanewise.core.frame import Divergence, Frame
 from lanewise.core.guesses import Guesses
 from lanewise.core.primitives import bind
-from lanewise.core.reading import value_of
+from lanewise.core.reading import settled, value_of
 from lanewise.core.scope import current_scope
+from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function, shares_storage
+from lanewise.core.trees import replacing
 from lanewise.transforms.axes import Inputs
 from lanewise.transforms.generators import Generators
 from lanewise.transforms.stacking import Piece, Rows, listed_rows, piece_of
@@ -154,7 +156,7 @@ class Regrouping:
         args = self._inputs.with_mapped(bound)
         try:
             with entering(frames=(*current_scope().frames, frame)), watching():
-                return self._call(args)
+                return replacing({Tensor}, settled, self._call(args))
         finally:
             frame.running = False
 
