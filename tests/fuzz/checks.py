@@ -41,7 +41,12 @@ def _compare(run, args, expected):
         assert got is want, (got, want)
         return
     assert_same(got, want, **TOLERANCES)
-    for ours, theirs in zip(pull(), want_grads, strict=True) if want_grads else ():
+    if want_grads:
+        _assert_same_gradients(pull(), want_grads)
+
+
+def _assert_same_gradients(got, want):
+    for ours, theirs in zip(got, want, strict=True):
         # Where the loop's gradient is NaN, ours may be finite.
         finite = theirs.isfinite()
         assert_same(ours[finite], theirs[finite], rtol=1e-5, atol=1e-7)
@@ -155,8 +160,7 @@ def _check_under_torch_func(fn, args):
     for form in (fn, lw.structured(fn)):
         grads, got = derivatives(lw.vmap(form, IN_DIMS))
         assert_same(got, want, **TOLERANCES)
-        for ours, theirs in zip(grads, want_grads, strict=True):
-            assert_same(ours[theirs.isfinite()], theirs[theirs.isfinite()], rtol=1e-5, atol=1e-7)
+        _assert_same_gradients(grads, want_grads)
 
 
 def _check_each_gradient(fn, args):
@@ -172,8 +176,7 @@ def _check_each_gradient(fn, args):
     want = loop(plain_gradients, IN_DIMS)(*args)
     each = lw.vmap(lw.grad(lw.structured(loss), (0, 4)), IN_DIMS)
     for run in (each, lw.compile(each)):
-        for ours, theirs in zip(run(*args), want, strict=True):
-            assert_same(ours[theirs.isfinite()], theirs[theirs.isfinite()], rtol=1e-5, atol=1e-7)
+        _assert_same_gradients(run(*args), want)
 
 
 EXTRAS = [None] * 15 + ["export", "nested", "grid", "func", "inside", "dims", "grad"]

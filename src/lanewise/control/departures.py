@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lanewise.control.joining import Arrival, moved
+from lanewise.control.joining import HOLDERS, Arrival, moved
 from lanewise.control.numbers import Number
 from lanewise.core.batched import Batched
 from lanewise.core.lanes import Lanes, recording_grad
@@ -16,7 +16,6 @@ from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor
 from lanewise.core.trees import LEAF_TYPES, replacing
 
-_HOLDERS = frozenset({Tensor, Number})
 _DEEPEST_OUTLINED = 8
 
 
@@ -69,7 +68,7 @@ class Departures:
                 return merged.get(id(leaf), leaf)
             return Number(merged[id(leaf.tensor)]) if id(leaf.tensor) in merged else leaf
 
-        self._arrivals.append(Arrival(lanes, replacing(_HOLDERS, widened, tree)))
+        self._arrivals.append(Arrival(lanes, replacing(HOLDERS, widened, tree)))
         leaders.end()
 
 
@@ -104,7 +103,7 @@ class _Outline:
         if kind is dict:
             parts += tree
         for child in tree.values() if kind is dict else tree:
-            if type(child) in _HOLDERS:
+            if type(child) in HOLDERS:
                 if not self._describe_holder(child, lanes):
                     return False
             elif type(child) in LEAF_TYPES or type(child) is torch.nn.Parameter:

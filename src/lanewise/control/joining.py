@@ -14,13 +14,13 @@ from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell
 from lanewise.core.interleaving import Interleaving
 from lanewise.core.lanes import Lanes, recording_grad
-from lanewise.core.reading import is_indexed_by, own, read
+from lanewise.core.reading import is_indexed_by, own, read, settled
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import replacing
 
-_MOVED = frozenset({Tensor, Number})
+HOLDERS = frozenset({Tensor, Number})
 
 
 class Arrival(NamedTuple):
@@ -80,15 +80,14 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> An
         old = leaf.tensor if type(leaf) is Number else leaf
         if type(old) is not Tensor:
             return leaf
-        if old._applications:  # an autograd.Function's output gets its history when it is read
-            read(old, lanes)
+        settled(old)
         if not (old._views or old._cell.home in ending):
             return leaf
         if (new := tensors.get(id(old))) is None:
             new = tensors[id(old)] = move_tensor(old)
         return leaf if new is old else new if old is leaf else Number(new)
 
-    return replacing(_MOVED, move, tree)
+    return replacing(HOLDERS, move, tree)
 
 
 def join_arrivals(arrivals: Sequence[Arrival]) -> Any:

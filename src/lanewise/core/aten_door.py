@@ -59,9 +59,9 @@ def step_aside(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if any(isinstance(leaf, StandIn) for leaf in leaves):
         leave_to_the_loop("dims are used")
         raise RuntimeError(f"dims cannot be used here inside a torch.func transform; {_REMEDY}")
-    hidden = (unwrapped(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
     if current_scope().functorch_level:
         refuse_batching(_BETWEEN_TWO)
+    hidden = (unwrapped(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor))
     if _draws(op, args) and not any(isinstance(leaf, Tensor) for leaf in hidden):
         leave_to_the_loop(f"{op.name} draws random numbers")
     if op.name in ("tolist", "numpy", "__array__"):

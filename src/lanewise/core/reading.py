@@ -35,9 +35,10 @@ def tensor_of(value: Batched) -> torch.Tensor:
 
 
 def settled(tensor: Tensor) -> Tensor:
-    """Gives an autograd.Function's output its history now, while its vmap can still fall back."""
+    """Gives an autograd.Function's output its history now, before its lanes or its vmap end."""
     if tensor._applications:
-        value_of(tensor)
+        with no_torch_function():
+            read(tensor, tensor._lanes)
     return tensor
 
 

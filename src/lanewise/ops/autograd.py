@@ -35,16 +35,20 @@ def _requires_grad(func: Any, tensor: torch.Tensor) -> bool:
         return value.requires_grad
 
 
-@lowering("is_leaf", "grad_fn", "retains_grad", "output_nr")
+@lowering("is_leaf", "retains_grad", "output_nr")
 def _of_data(func: Any, tensor: torch.Tensor) -> Any:
     _refuse_recording(f"a look at {op_of(func).name}")
     value = value_of(tensor)
     with no_torch_function():
-        answer = func(value.data)
-    if answer is not None and op_of(func).name == "grad_fn":
+        return func(value.data)
+
+
+@lowering("grad_fn")
+def _node(func: Any, tensor: torch.Tensor) -> Any:
+    if (node := _of_data(func, tensor)) is not None:
         reason = "a hook on grad_fn would see all lanes at once; use is_leaf or register_hook"
         go_lane_by_lane(current_scope().lane_dims(), reason)
-    return answer
+    return node
 
 
 @lowering("custom_function_call")

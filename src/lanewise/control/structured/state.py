@@ -6,7 +6,6 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from operator import is_not
 from types import CellType, FunctionType
 from typing import Any, NoReturn
 
@@ -65,7 +64,7 @@ class State:
     """The variables that some blocks bind, and the entries of the objects that they can reach."""
 
     def __init__(self, cells: Cells, blocks: Collection[FunctionType]) -> None:
-        self._cells, self._unset = cells, dict.fromkeys(cells, UNSET)
+        self._cells = cells
         self._unshared = {id(c.cell_contents) for c in cells.values() if _is_sole_holder(c)}
         # By variable: its containers that have other names, and whether it has had two values.
         self._shared: dict[str, dict[int, Any]] = {}
@@ -96,7 +95,7 @@ class State:
                 "a branch or loop that only some lanes take can reach an iterator, which all "
                 "lanes share; index a list instead"
             )
-        values, flags = self._unset.copy(), self._unset.copy()
+        values, flags = dict.fromkeys(self._cells, UNSET), dict.fromkeys(self._cells, UNSET)
         for name, value in contents.items():
             if type(value) is Unsure:
                 values[name], flags[name] = value.value, value.is_bound
@@ -178,10 +177,9 @@ class State:
             if isinstance(is_bound, Number):
                 value = Unsure(name, value, is_bound)
             fill(cell, MISSING if is_bound is False else value)
-        if any(map(is_not, entries, self._saved_entries)):
-            for slot, entry, saved in zip(self._slots, entries, self._saved_entries, strict=True):
-                if entry is not saved:
-                    slot.put(entry)
+        for slot, entry, saved in zip(self._slots, entries, self._saved_entries, strict=True):
+            if entry is not saved:
+                slot.put(entry)
         self._watch(filled)
 
     def _is_kept(self, name: str, value: Any) -> bool:
