@@ -9,9 +9,19 @@ def target(request):
     return target_named(request.param)
 
 
-@pytest.fixture
-def threads():
+def _using_threads(count):
     before = torch.get_num_threads()
-    torch.set_num_threads(3)
+    torch.set_num_threads(count)
     yield
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def threads():
+    yield from _using_threads(3)
+
+
+@pytest.fixture
+def one_thread():
+    """A thread that has all the lanes to itself takes the longest spans."""
+    yield from _using_threads(1)

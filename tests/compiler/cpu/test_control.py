@@ -25,20 +25,42 @@ def test_kepler_is_exact(target):
     check(build(kepler, buffers), [500], buffers, target)
 
 
-def test_stragglers_are_regrouped(target):
-    """One lane in 64 is slow. They must all be under way before the first of them ends."""
+@pytest.mark.parametrize("apart", [64, 4096])
+def test_stragglers_are_regrouped(apart, target, one_thread):
+    """A few lanes are slow. They must all be under way before the first of them ends."""
 
     def write(b, i):
-        steps = b.select((i & 63).eq(0), b.select(i.eq(0), b.const(2**60, INT), 5000), 1)
+        steps = b.select((i & (apart - 1)).eq(0), b.select(i.eq(0), b.const(2**60, INT), 5000), 1)
 
         def body(turn):
-            b.fail(i.eq(128) & turn.eq(4000))
+            b.fail(i.eq(2 * apart) & turn.eq(4000))
             return [turn + 1 < steps, turn + 1]
 
         b.loop([b.const(0, INT)], body)
 
-    # Lane 0 never ends, so lane 128 gets its turn only by joining it.
-    assert not CpuKernel(build(write, []), target)([192], [], [])
+    # Lane 0 never ends, so the third slow lane gets its turn only by joining it.
+    assert not CpuKernel(build(write, []), target)([3 * apart], [], [])
+
+
+@pytest.mark.parametrize("columns", [1, 9, 60])
+def test_lanes_keep_their_state_in_spans_of_any_length(columns, target, one_thread):
+    """The more state a loop has, the shorter are its spans."""
+
+    def write(b, i):
+        steps = b.load(0, INT, [i])
+
+        def body(turn, *state):
+            return [turn + 1 < steps, turn + 1, *(value + i for value in state)]
+
+        _, *state = b.loop([b.const(0, INT), *(i + column for column in range(columns))], body)
+        for column, value in enumerate(state):
+            b.store(1, [i, b.const(column, INT)], value)
+
+    lanes = torch.arange(40_001)
+    steps = torch.where(torch.rand(len(lanes)) < 0.02, 300, torch.randint(1, 4, lanes.shape))
+    buffers = [steps, torch.zeros(len(lanes), columns, dtype=INT)]
+    assert CpuKernel(build(write, buffers), target)([len(lanes)], buffers, [])
+    assert torch.equal(buffers[1], (lanes * (steps + 1))[:, None] + torch.arange(columns))
 
 
 @pytest.mark.parametrize("bad", [0, 63, 4999, 5000])

@@ -14,7 +14,7 @@ from lanewise.compiler.cpu import jit, runtime
 from lanewise.compiler.cpu.arguments import Arguments
 from lanewise.compiler.cpu.layout import cost
 from lanewise.compiler.cpu.module import write_module
-from lanewise.compiler.cpu.scratch import LARGEST_GROUP, SPAN
+from lanewise.compiler.cpu.scratch import LARGEST_GROUP, SHORT_SPAN
 from lanewise.compiler.lane.printer import format_program
 from lanewise.compiler.lane.program import Program, widest
 
@@ -36,6 +36,7 @@ _SUM_BYTES = 1 << 30
 class _Code(NamedTuple):
     run: int
     scratch_bytes: int
+    span: int
     library: Any
 
 
@@ -93,10 +94,8 @@ class CpuKernel:
         lanes, threads = math.prod(grid), self._threads(grid, most_threads)
         axis = self._axis(grid, lanes) if len(grid) > 1 else 0
         code = self._codes.get(axis) or self._compile(axis)
-        # Each thread gets several turns, so that one slow piece does not hold up the launch.
         length = grid[axis] if grid else 1
-        share = lanes // (4 * threads) if threads > 1 else lanes
-        span = min(SPAN, (share // LARGEST_GROUP + 1) * LARGEST_GROUP)
+        span = min(code.span, (_share(lanes, threads) // LARGEST_GROUP + 1) * LARGEST_GROUP)
         items = lanes // length * -(-length // span)
         batch = max(1, min(span // length, items // (4 * threads)), items // (64 * threads))
         return [code.run, code.scratch_bytes, length, span, items, batch, min(threads, items)]
@@ -117,10 +116,18 @@ class CpuKernel:
                     lambda: write_module(self._program, axis, self._target),
                     self._target,
                 )
-                library = jit.load(code, ["run", "scratch_bytes"], runtime.runtime().services)
-                scratch_bytes = ctypes.c_int64.from_address(library["scratch_bytes"]).value
-                self._codes[axis] = _Code(library["run"], scratch_bytes, library)
+                sizes = ["scratch_bytes", "span"]
+                library = jit.load(code, ["run", *sizes], runtime.runtime().services)
+                scratch_bytes, span = (ctypes.c_int64.from_address(library[n]).value for n in sizes)
+                self._codes[axis] = _Code(library["run"], scratch_bytes, span, library)
         return self._codes[axis]
+
+
+def _share(lanes: int, threads: int) -> int:
+    """Each thread gets several turns, so that one slow piece does not hold up the launch."""
+    if threads == 1:
+        return lanes
+    return max(min(lanes // (4 * threads), SHORT_SPAN), lanes // (16 * threads))
 
 
 def _zeros_for_each(threads: int, buffer: torch.Tensor) -> torch.Tensor:

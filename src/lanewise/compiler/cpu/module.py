@@ -11,7 +11,7 @@ from lanewise.compiler.cpu.refill import Refill
 from lanewise.compiler.cpu.render import Context, Renderer
 from lanewise.compiler.cpu.runtime import DECLARATIONS
 from lanewise.compiler.cpu.scratch import Scratch
-from lanewise.compiler.cpu.stages import Refilled, Segment, cut
+from lanewise.compiler.cpu.stages import Refilled, Segment, columns, cut
 from lanewise.compiler.cpu.tape import rewinding_in_step
 from lanewise.compiler.cpu.text import Function, Module
 from lanewise.compiler.cpu.vectors import Form, Group, Lanes, uniform
@@ -21,17 +21,21 @@ from lanewise.compiler.lane.simplify import simplify
 
 
 def write_module(program: Program, axis: int, target: Target) -> str:
-    """Defines ``scratch_bytes``, and ``run`` for ``%lanes`` lanes from ``%begin`` on an axis."""
+    """Defines ``run`` for ``%lanes`` lanes from ``%begin`` on an axis.
+
+    It takes at most ``span`` lanes, and needs ``scratch_bytes``.
+    """
     body = rewinding_in_step(simplify(expand(program)).body)
     used = {value for s in body.walk() for value in s.args}
     used.update(value for s in body.walk() for block in s.blocks for value in block.yields)
     varying = varying_values(body, axis)
-    context = Context(target, Arguments(program), axis, varying, used, Scratch(), Module())
+    stages = cut(body, varying, axis)
+    scratch = Scratch(columns(stages) & varying)
+    context = Context(target, Arguments(program), axis, varying, used, scratch, Module())
 
     function = Function("ptr %arguments, ptr %thread, i64 %outer, i64 %begin, i64 %lanes")
-    stages = cut(body, varying, axis)
     for guard in dict.fromkeys(stage.guard for stage in stages if stage.guard):
-        context.scratch.clear(function, guard, "%lanes")
+        scratch.clear(function, guard, "%lanes")
     for _, run in itertools.groupby(stages, type):
         neighbours = list(run)
         if segments := [stage for stage in neighbours if isinstance(stage, Segment)]:
@@ -42,7 +46,8 @@ def write_module(program: Program, axis: int, target: Target) -> str:
     return "\n".join(
         [
             DECLARATIONS,
-            f"@scratch_bytes = constant i64 {context.scratch.bytes}\n",
+            f"@scratch_bytes = constant i64 {scratch.bytes}",
+            f"@span = constant i64 {scratch.span}\n",
             f"define i64 @run{function.finish()}",
             str(context.module),
         ]

@@ -14,7 +14,6 @@ import torch
 from lanewise.compiler.cpu.layout import cost, group_shape, varying_values
 from lanewise.compiler.cpu.render import Context, Renderer
 from lanewise.compiler.cpu.runtime import thread_field
-from lanewise.compiler.cpu.scratch import SPAN
 from lanewise.compiler.cpu.stages import Refilled
 from lanewise.compiler.cpu.text import Function
 from lanewise.compiler.cpu.vectors import Group, Lanes
@@ -135,7 +134,7 @@ class Refill:
                 function.jump_if(function.negate(some_wait()), filled)
                 home, row = (
                     scratch.get(function, self._queue, taken.get()),
-                    let(f"add i64 {gap}, {SPAN}"),
+                    let(f"add i64 {gap}, {scratch.span}"),
                 )
                 scratch.set(function, self._home, gap, home)
                 move(self._inputs, home, row)
@@ -144,8 +143,8 @@ class Refill:
             function.begin(filled)
             budget = let(f"select i1 {some_wait()}, i64 {self._stop_price}, i64 {_UNLIMITED}")
             before = live.get()
-            left = live.set(self._call(self._mixed, str(SPAN), before, budget, 0))
+            left = live.set(self._call(self._mixed, str(scratch.span), before, budget, 0))
             with function.each_bit(let(f"xor i64 {before}, {left}")) as lane:
                 home = scratch.get(function, self._home, lane)
-                move(self._outputs, let(f"add i64 {lane}, {SPAN}"), home)
+                move(self._outputs, let(f"add i64 {lane}, {scratch.span}"), home)
             function.jump_if(let(f"or i1 {some_wait()}, {function.nonzero(left)}"), top)

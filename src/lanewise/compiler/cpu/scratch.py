@@ -1,5 +1,7 @@
 """The memory in which a thread keeps values between stages."""
 
+from collections.abc import Iterable
+
 import torch
 
 from lanewise.compiler.cpu.arithmetic import from_stored, to_stored
@@ -8,23 +10,30 @@ from lanewise.compiler.cpu.text import Function
 from lanewise.compiler.cpu.vectors import STORED, Group, Lanes, uniform
 from lanewise.compiler.lane.program import Value
 
-# The most lanes that go through the stages together. More would leave the level-2 cache; with
-# fewer, a loop would more often run out of lanes to fill its gaps with.
-SPAN = 2048
+# A span is the lanes that go through the stages together. The longer it is, the less often a loop
+# runs out of lanes to fill its gaps with, but its columns should stay in the level-2 cache.
+SHORT_SPAN, _LONG_SPAN = 2048, 16384
+_CACHE_BYTES = 384 << 10
 LARGEST_GROUP = 64
 
 
 class Scratch:
-    """A column for each value: a row for each lane, then the rows of one spare group."""
+    """A column for each value: a row for each lane of a span, then the rows of one spare group.
 
-    def __init__(self) -> None:
+    ``busy`` are the columns that every lane goes through; they decide the length of a span.
+    """
+
+    def __init__(self, busy: Iterable[Value]) -> None:
         self._starts: dict[Value, int] = {}
         self.bytes = 0
+        lane_bytes = sum(column.dtype.itemsize for column in busy)
+        groups = _CACHE_BYTES // (lane_bytes * LARGEST_GROUP) if lane_bytes else 0
+        self.span = min(max(groups * LARGEST_GROUP, SHORT_SPAN), _LONG_SPAN)
 
     def row(self, function: Function, column: Value, row: str) -> str:
         if column not in self._starts:
             self._starts[column] = self.bytes
-            self.bytes += (SPAN + LARGEST_GROUP) * column.dtype.itemsize
+            self.bytes += (self.span + LARGEST_GROUP) * column.dtype.itemsize
         scratch = function.once(f"load ptr, ptr {thread_field(function, 'scratch')}")
         start = function.at(scratch, "i8", self._starts[column])
         return function.at(start, STORED[column.dtype], row)

@@ -50,6 +50,12 @@ def cut(body: Block, varying: set[Value], axis: int) -> list[Segment | Refilled]
     return [stage for stage in stages if stage.statements or isinstance(stage, Refilled)]
 
 
+def columns(stages: Iterable[Segment | Refilled]) -> set[Value]:
+    """The values and guards that the stages write to scratch memory."""
+    statements = (statement for stage in stages for statement in stage.statements)
+    return {s.attribute for s in statements if s.op in ("keep", "assign", "mark")}
+
+
 def _inputs(statement: Statement) -> list[Value]:
     return [*statement.args, *(value for block in statement.blocks for value in free_values(block))]
 
