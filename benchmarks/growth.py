@@ -15,16 +15,27 @@ _SIZES = {
 }
 
 
-def _best(run):
-    return min(timed(run, _CPU)[1] for _ in range(15))
+def _time_ratio(run, base):
+    """The two take turns, so that a busy spell of the machine slows both."""
+    turns = [[timed(each, _CPU)[1] for each in (run, base)] for _ in range(15)]
+    best, base_best = map(min, zip(*turns, strict=True))
+    return best / base_best
 
 
-def _cost(name, size):
+def _warmed(name, size):
     fn, args, in_dims = getattr(workloads, name)(size)
     compiled = lw.compile(lw.vmap(fn, in_dims), fullgraph=True)
     compiled(*(arg[:1000] for arg in args))
-    memory = time_and_memory(lambda: compiled(*args), _CPU)[1]
-    return _best(lambda: compiled(*args)), memory
+    return lambda: compiled(*args)
+
+
+def _many_over_few(name):
+    few, many = (_warmed(name, size) for size in _SIZES[name])
+    return _time_ratio(many, few)
+
+
+def _memory(name, size):
+    return time_and_memory(_warmed(name, size), _CPU)[1]
 
 
 def _iterated(x, steps):
@@ -38,7 +49,7 @@ def _uneven_over_even():
     compiled, x = lw.compile(lw.vmap(_iterated), fullgraph=True), torch.rand(500_000)
     even, uneven = torch.full(x.shape, 100), torch.ones(x.shape, dtype=torch.int64)
     uneven[torch.randperm(len(x))[: len(x) // 100]] = 9901
-    return _best(lambda: compiled(x, uneven)) / _best(lambda: compiled(x, even))
+    return _time_ratio(lambda: compiled(x, uneven), lambda: compiled(x, even))
 
 
 def _compile_time(lanes, steps):
@@ -49,9 +60,10 @@ def _compile_time(lanes, steps):
 def report():
     print("\n| Change | Measure | Ratio |\n|---|---|---|")
     for name, sizes in _SIZES.items():
-        few, many = (in_fresh_process(_cost, name, size) for size in sizes)
-        for measure, before, after in zip(("time", "memory"), few, many, strict=True):
-            print(f"| 10 × the lanes of {name} | {measure} | {after / before:.1f} |", flush=True)
+        few, many = (in_fresh_process(_memory, name, size) for size in sizes)
+        ratios = {"time": in_fresh_process(_many_over_few, name), "memory": many / few}
+        for measure, ratio in ratios.items():
+            print(f"| 10 × the lanes of {name} | {measure} | {ratio:.1f} |", flush=True)
     ratio = in_fresh_process(_uneven_over_even)
     print(f"| the same sum of steps, with the slowest lane 99 × as slow | time | {ratio:.1f} |")
     base, longer, wider = (
