@@ -49,6 +49,7 @@ PROMOTING_IN_PLACE = frozenset(
     }
 )
 _LOGICAL = ("logical_and", "logical_or", "logical_xor")
+_SUBTRACTIONS = ("sub", "subtract", "rsub", "isub")
 
 _TENSORS = (Batched, torch.Tensor)
 
@@ -82,7 +83,7 @@ def pointwise(func: Any, *args: Any, **kwargs: Any) -> Any:
     first = tensors[0]
     if len(tensors) == 1 and not kwargs and first is args[0]:
         return labelled(func(first.data, *args[1:]), first.dims)
-    if _needs_conversion(tensors):
+    if _needs_conversion(func, tensors):
         dtype, device = result_dtype(tensors), result_device(tensors)
         args, kwargs = map_arguments(lambda x: _converted(x, dtype, device), (args, kwargs))
     return _broadcast(func, args, kwargs, tensors)
@@ -95,10 +96,13 @@ def _clamp(func: Any, input: Any, *args: Any, **kwargs: Any) -> Any:
     return pointwise(func, as_batched(input).leading(dims), *args, **kwargs)
 
 
-def _needs_conversion(tensors: list) -> bool:
+def _needs_conversion(func: Any, tensors: list) -> bool:
     dtype, device = tensors[0].dtype, tensors[0].device
     for other in tensors[1:]:
         if other.dtype != dtype or other.device != device:
+            if func.__name__.strip("_") in _SUBTRACTIONS:
+                if any(x.dtype is torch.bool for x in tensors):
+                    return False  # torch must see that, to refuse it
             return any(isinstance(x, Batched) and not x.ndim for x in tensors)
     return False
 
@@ -115,7 +119,7 @@ def _check_fits(target: Batched, tensors: list) -> None:
 def _in_place(func: Any, target: Batched, *args: Any, **kwargs: Any) -> Any:
     tensors = [target, *_tensors_in(args, kwargs)]
     _check_fits(target, tensors)
-    if _needs_conversion(tensors):
+    if _needs_conversion(func, tensors):
         dtype = result_dtype(tensors)
         args, kwargs = map_arguments(lambda x: _converted(x, dtype, target.device), (args, kwargs))
     return _broadcast(func, (target, *args), kwargs, tensors)
