@@ -2,8 +2,8 @@
 
 ``source`` finds and rebuilds a function. ``statements`` and ``expressions`` rewrite its syntax
 tree, by what ``liveness`` knows. The result calls ``runtime``, which gathers ``branches``,
-``loops``, ``callees``, ``identity`` and ``temporaries``. ``state`` is what they merge where lanes
-rejoin.
+``loops``, ``callees``, ``identity``, ``temporaries`` and ``formulas``. ``state`` is what they merge
+where lanes rejoin.
 """
 
 from lanewise.control.structured.decorator import structured

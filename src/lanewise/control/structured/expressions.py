@@ -11,6 +11,8 @@ from lanewise.ops.shortcuts import UNARY
 RUNTIME = "_lanewise_"
 
 SIMPLE_CALLS = (*UNARY, "relu", "sum", "max", "min")
+# Its plan takes a Python frame for each operator. A longer one is run in parts.
+_LONGEST_FORMULA = 32
 _SPECIAL_METHODS: dict[type, str] = {
     ast.Add: "__add__",
     ast.Sub: "__sub__",
@@ -74,6 +76,48 @@ def _operands_of(node: ast.AST) -> list[ast.expr]:
     return []
 
 
+def _as_formula(node: ast.expr) -> ast.expr | None:
+    """The call of ``formulas.formula`` for two or more operators on only names and numbers."""
+    backwards: list[str | ast.expr] = []
+    operators, pending = 0, [node]
+    while pending and operators <= _LONGEST_FORMULA:
+        part = pending.pop()
+        if inner := _operands_of(part):
+            name, operators = _name_of(part), operators + 1
+            match part:
+                case ast.Call(ast.Attribute(owner), [_]):
+                    pending.append(owner)
+                case ast.Call():
+                    name = f".{name}"
+            backwards.append(name)
+            pending += inner
+        elif _is_name_or_number(part):
+            backwards.append(part)
+        else:
+            return None
+    if not 1 < operators <= _LONGEST_FORMULA:
+        return None
+    parts = backwards[::-1]
+    operands = {ast.dump(part): part for part in parts if isinstance(part, ast.expr)}
+    tokens = (x if isinstance(x, str) else str([*operands].index(ast.dump(x))) for x in parts)
+    call = runtime_call("formula", ast.Constant(" ".join(tokens)), *operands.values())
+    return ast.copy_location(call, node)
+
+
+def _is_name_or_number(node: ast.expr) -> bool:
+    match node:
+        case ast.Constant(value) | ast.UnaryOp(ast.USub(), ast.Constant(value)):
+            return type(value) in (int, float)
+    return isinstance(node, ast.Name)
+
+
+def _name_of(node: Any) -> str:
+    """That of the method behind a node that has ``_operands_of``."""
+    if isinstance(node, ast.Call):
+        return node.func.attr  # type: ignore[attr-defined]
+    return _SPECIAL_METHODS[type(node.op if isinstance(node, ast.BinOp) else node.ops[0])]
+
+
 class Expressions(ast.NodeTransformer):
     """``unsure`` are the variables that may be bound in only some lanes."""
 
@@ -87,18 +131,18 @@ class Expressions(ast.NodeTransformer):
         new = super().visit(node)
         return new if new is node else ast.copy_location(new, node)
 
-    def _temporary(self, node: Any) -> ast.expr:
+    def _temporary(self, node: Any, in_formula: bool = False) -> ast.expr:
         """An expression whose value only ``temporaries`` may take."""
         if not (operands := _operands_of(node)):
             return self.visit(node)
-        if not isinstance(node, ast.Call):
-            sign = node.op if isinstance(node, ast.BinOp) else node.ops[0]
-            head: list[Any] = ["applied", ast.Constant(_SPECIAL_METHODS[type(sign)])]
-        else:
-            func: Any = node.func
-            name = ast.Constant(func.attr)
-            head = ["function", name, self.visit(func)] if node.args else ["applied", name]
-        return ast.copy_location(runtime_call(*head, *map(self._temporary, operands)), node)
+        if not in_formula and (at_once := _as_formula(node)):
+            either = ast.BoolOp(ast.Or(), [at_once, self._temporary(node, in_formula=True)])
+            return ast.copy_location(either, node)
+        head: list[Any] = ["applied", ast.Constant(_name_of(node))]
+        if isinstance(node, ast.Call) and node.args:
+            head = ["function", head[1], self.visit(node.func)]
+        given = [self._temporary(operand, in_formula) for operand in operands]
+        return ast.copy_location(runtime_call(*head, *given), node)
 
     def test(self, node: ast.expr) -> ast.expr:
         """An expression of which only the truth matters."""

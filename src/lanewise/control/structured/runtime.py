@@ -13,6 +13,7 @@ from lanewise.control.structured.branches import (
     verdict,
 )
 from lanewise.control.structured.callees import agreed, callee, element
+from lanewise.control.structured.formulas import formula
 from lanewise.control.structured.identity import identical
 from lanewise.control.structured.loops import each, repeat
 from lanewise.control.structured.state import bound
@@ -34,6 +35,7 @@ __all__ = [
     "element",
     "exit_branch",
     "finished",
+    "formula",
     "function",
     "identical",
     "negated",

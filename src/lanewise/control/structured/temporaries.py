@@ -65,7 +65,7 @@ def applied(name: str, left: Any, right: Any = ABSENT, called: Any = ABSENT) -> 
                 second = value_at_hand(second, scope)
             elif type(second) is float and name in _COMPARISONS and type(first) is Batched:
                 if first.data.dtype is torch.float32 and is_in_host_memory(first.data):
-                    return Batched(func(first.data, _as_float32(second)), first.dims)
+                    return Batched(func(first.data, as_float32(second)), first.dims)
             try:
                 if (result := COMPUTATIONS[name](func, first, second)) is not None:
                     return result
@@ -80,7 +80,7 @@ def applied(name: str, left: Any, right: Any = ABSENT, called: Any = ABSENT) -> 
 
 def function(name: str, func: Any, operand: Any) -> Any:
     """``func(operand)``, where the function is written like torch's of this name."""
-    if func is _FUNCTIONS[name]:
+    if func is FUNCTIONS[name]:
         return applied(name, operand, ABSENT, func)
     return callee(func)(finished(operand))
 
@@ -95,7 +95,7 @@ def _has_unwatched_lanes(left: Any, right: Any) -> bool:
 
 
 @lru_cache(maxsize=64)
-def _as_float32(bound: float) -> torch.Tensor:
+def as_float32(bound: float) -> torch.Tensor:
     """Torch would convert it in each call, which takes longer than comparing a few lanes."""
     return torch.tensor(bound, dtype=torch.float32, device="cpu")
 
@@ -123,5 +123,5 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     f"__{name}__": python_operator(name)
     for name in (*_ARITHMETIC, "matmul", "lt", "le", "gt", "ge")
 }
-_FUNCTIONS = {name: getattr(torch, name) for name in SIMPLE_CALLS}
-_METHODS = {name: getattr(torch.Tensor, name) for name in (*_OPERATORS, *_FUNCTIONS)}
+FUNCTIONS = {name: getattr(torch, name) for name in SIMPLE_CALLS}
+_METHODS = {name: getattr(torch.Tensor, name) for name in (*_OPERATORS, *FUNCTIONS)}
