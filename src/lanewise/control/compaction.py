@@ -94,27 +94,28 @@ class Parting:
     resume: Callable[[list], list | Parting]
 
 
-def compacting_loop(parting: Parting) -> list:
-    """Goes on from the first parting, and joins all lanes once, at the end."""
+def compacting_loop(parting: Parting, in_full: Callable[[list], list] = lambda tree: tree) -> list:
+    """Goes on from the first parting, and joins all lanes once, at the end. ``in_full`` gives
+    their trees one structure for that."""
     parent, (sources, staying, leaving) = current_scope().lanes, parting.split
     with no_torch_function():
         departures = Departures(Arrival(Lanes(parent, sources, leaving), taken(parting.left)))
         lanes = Lanes(parent, sources, staying)
-    while type(outcome := run_in(lanes, partial(_advance, parting))) is Parting:
+    while type(outcome := run_in(lanes, partial(_advance, parting, in_full))) is Parting:
         parting = outcome
         with no_torch_function():
             departures.add(taken(parting.left), lanes, parting.split.leaving)
         lanes = _compacted(lanes, parting)
     with no_torch_function():
-        arrivals = departures.arrivals()
-    return join_arrivals([*arrivals, Arrival(lanes, outcome)])
+        arrivals = [*departures.arrivals(), Arrival(lanes, outcome)]
+    return join_arrivals([Arrival(some, in_full(tree)) for some, tree in arrivals])
 
 
-def _advance(parting: Parting) -> list | Parting:
+def _advance(parting: Parting, in_full: Callable[[list], list]) -> list | Parting:
     carried = parting.carried
     outcome = parting.resume(carried() if callable(carried) else taken(carried))
     if isinstance(outcome, Parting) and len(outcome.split.sources) > 1:
-        return compacting_loop(outcome)  # the test has come to depend on a further dim
+        return compacting_loop(outcome, in_full)  # the test has come to depend on a further dim
     return outcome
 
 

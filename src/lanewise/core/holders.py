@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Collection, Iterable, Sequence
-from operator import is_
+from itertools import repeat
+from operator import attrgetter, is_
 from types import CellType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "nothing"})()
+_content = attrgetter("cell_contents")
 
 
 def content_of(cell: CellType) -> Any:
@@ -20,7 +22,7 @@ def content_of(cell: CellType) -> Any:
 
 def contents_of(cells: Collection[CellType]) -> list[Any]:
     try:
-        return [cell.cell_contents for cell in cells]
+        return list(map(_content, cells))
     except ValueError:
         return list(map(content_of, cells))
 
@@ -89,8 +91,7 @@ class ListHolder(Holder):
 
 class GlobalsHolder(Holder):
     def contents(self) -> Sequence[Any]:
-        get = self.owner.get
-        return [get(name, MISSING) for name in self.labels]
+        return list(map(self.owner.get, self.labels, repeat(MISSING)))
 
     def put(self, position: int, value: Any) -> None:
         self.owner[self.labels[position]] = value

@@ -16,7 +16,7 @@ from lanewise.control.numbers import Number
 from lanewise.control.structured import aliases
 from lanewise.control.structured.statements import RESULT
 from lanewise.core.errors import Untraceable, user_line
-from lanewise.core.holders import MISSING, content_of, fill
+from lanewise.core.holders import MISSING, content_of, contents_of, fill
 from lanewise.core.primitives import require
 from lanewise.core.reach import Snapshot
 from lanewise.core.scope import current_scope
@@ -78,13 +78,16 @@ class State:
         self._was_changed = False  # at the last ``get``
         self.reaches_iterator = bool(self._outer.iterators)
 
-    def get(self, needed: Collection[str], only_renamed: bool = False) -> list:
-        """The values of the variables, whether they are bound, and the entries. ``only_renamed``
-        says that nothing but the variables has changed since the last call."""
-        if not only_renamed:
-            aliases.check_aliases()
-            self._was_changed = not self._outer.is_unchanged()
-        contents = {name: content_of(self._cells[name]) for name in needed}
+    def get(self, needed: Collection[str]) -> list:
+        """The values of the variables, whether they are bound, and the entries."""
+        self._look_for_changes()
+        return self._tree_of({name: content_of(self._cells[name]) for name in needed})
+
+    def _look_for_changes(self) -> None:
+        aliases.check_aliases()
+        self._was_changed = not self._outer.is_unchanged()
+
+    def _tree_of(self, contents: dict[str, Any]) -> list:
         self._note(contents)
         entries, is_changed = self._saved_entries.copy(), self._was_changed
         if is_changed:
@@ -106,16 +109,48 @@ class State:
                 values[name], flags[name] = _copied(value) if is_changed else value, True
         return [values, flags, entries]
 
-    def take(self, needed: Collection[str], only_renamed: bool = False) -> list:
+    def take(self, needed: Collection[str]) -> list:
         """Like ``get``, and restores the objects, which lanes that have left may hold."""
-        tree = self.get(needed, only_renamed)
+        tree = self.get(needed)
         if self._was_changed:
             self.restore_objects()
         return tree
 
-    def set_aside(self, needed: Collection[str]) -> list:
-        """Like ``get``, while other lanes go on with the containers that the block has made."""
-        tree = self.get(needed)
+    def take_briefly(self, needed: Cells, only_renamed: bool = False) -> list:
+        """Like ``take``, but see ``in_full``. ``only_renamed`` says that nothing but the variables
+        has changed since the last look."""
+        if not only_renamed:
+            self._look_for_changes()
+        tree = self._brief_tree(needed)
+        if self._was_changed:
+            self.restore_objects()
+        return tree
+
+    def _brief_tree(self, needed: Cells) -> list:
+        values = contents_of(needed.values())
+        contents = dict(zip(needed, values, strict=False))
+        is_special = self._was_changed or self._shared or self.reaches_iterator
+        if is_special or not LEAF_TYPES.issuperset(map(type, values)):
+            return self._tree_of(contents)
+        for name, value in contents.items():
+            self._identities[name].add(id(value))
+        return [contents]
+
+    def in_full(self, tree: list) -> list:
+        """A loop's tree is walked whenever lanes leave. So if its variables are leaves and no
+        object has changed, it lists only those variables until it is merged."""
+        if len(tree) > 1:
+            return tree
+        unset = dict.fromkeys(self._cells, UNSET)
+        flags = {name: True for name, value in tree[0].items() if value is not UNSET}
+        return [unset | tree[0], unset | flags, self._saved_entries.copy()]
+
+    def set_aside(self, needed: Cells) -> list:
+        """A brief tree, while other lanes go on with the containers that the block has made."""
+        self._look_for_changes()
+        tree = self._brief_tree(needed)
+        if len(tree) == 1:
+            return tree
         values = tree[0]
         for name, value in values.items():
             if type(value) not in LEAF_TYPES and id(value) not in self._outer.seen:
@@ -166,6 +201,10 @@ class State:
 
     def put_back(self, tree: list) -> None:
         """Like ``set``, if no code of the user's has run since ``take``."""
+        if len(tree) == 1:
+            for name, cell in self._cells.items():
+                cell.cell_contents = tree[0].get(name, UNSET)
+            return
         values, flags, entries = tree
         filled = {}
         for name, cell in self._cells.items():

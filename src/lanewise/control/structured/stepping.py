@@ -102,7 +102,7 @@ class SteppedLoop(Loop):
     def run(self) -> None:
         if isinstance(outcome := self._step(self._test()), Parting):
             with self._state.joining():
-                last = compacting_loop(outcome)
+                last = compacting_loop(outcome, self._state.in_full)
             self._state.set(last)
 
     def _resume(self, is_tested: bool, carried: list) -> list | Parting:
@@ -145,13 +145,16 @@ class SteppedLoop(Loop):
                 with no_torch_function():
                     regroup(marks, "a loop can reach an iterator")
 
-    def _reached(self, needed: Collection[str]) -> list:
+    def _reached(self, needed: Cells) -> list:
         if self._state is None:
             return []
-        return self._state.take(needed)
+        return self._state.take_briefly(needed)
 
-    def _needed_after(self, taken: Exit) -> list[str]:
-        return [name for name in self._carried if name not in taken.unneeded and name != COUNTER]
+    def _needed_after(self, taken: Exit) -> Cells:
+        needed = self._carried.copy()
+        for name in (*taken.unneeded, COUNTER):
+            needed.pop(name, None)
+        return needed
 
     def _parting_at(self, taken: Exit, split: Split, leave: Any, stay: Any) -> Parting | None:
         """None if the side that leaves cannot be run for all lanes."""
@@ -165,7 +168,7 @@ class SteppedLoop(Loop):
         refill(cells, before)
         carried: Any = partial(self._finish_turn, stay)
         if taken.stay_only_names and _ran_in_all_lanes(stay, cells, before):
-            carried = self._state.take(self._carried, only_renamed=True)
+            carried = self._state.take_briefly(self._carried, only_renamed=True)
         return Parting(split, left, carried, partial(self._resume, False))
 
     def _finish_turn(self, stay: Any) -> list:
