@@ -302,3 +302,12 @@ def test_a_write_in_some_lanes_spares_the_gradient_of_the_others(mode):
         return total
 
     assert_equals_loop(mode(fn), fn, (torch.tensor([[1.0, 2], [-1, 3]], requires_grad=True),))
+
+
+@pytest.mark.filterwarnings("ignore::lanewise.FallbackWarning")
+def test_a_power_with_a_modulus():
+    def fn(x):
+        n = int(x)
+        return pow(n, 5, 7), pow(3, n, mod=11), pow(2, 9, n), pow(n, 2)
+
+    assert_equals_loop(lw.vmap(lw.structured(fn)), fn, (torch.tensor([3, 4, 3, 9]),))

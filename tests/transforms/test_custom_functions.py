@@ -141,6 +141,35 @@ def test_a_saved_output_has_a_second_derivative():
     )
 
 
-def test_one_that_works_in_place_raises():
-    with pytest.raises(RuntimeError, match="in-place"):
-        lw.vmap(lambda x: InPlace.apply(x * 2))(arguments()[0])
+class AddingInPlace(Function):
+    @staticmethod
+    def forward(total, x):
+        return total.add_(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_dirty(inputs[0])
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad, grad * 7
+
+
+def through_an_alias(x, w):
+    total = torch.zeros(3)
+    AddingInPlace.apply(total, x * w)
+    return total * x
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, lw.structured, lw.compile])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w: InPlace.apply(x * w),
+        lambda x, w: AddingInPlace.apply(x.detach().clone(), w) * x,
+        through_an_alias,
+    ],
+)
+def test_one_that_works_in_place(fn, wrap):
+    with pytest.warns(lw.FallbackWarning):
+        assert_equals_loop(lw.vmap(wrap(fn), (0, None)), fn, arguments(), (0, None))

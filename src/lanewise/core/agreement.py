@@ -77,7 +77,7 @@ def regroup(marks: Batched, reason: str) -> None:
                 # A lane that is not live takes the side of one that is.
                 first_live = present.to(torch.uint8).argmax(0, keepdim=True)
                 rows = rows.where(present, rows.gather(0, first_live))
-            if labels := _classes(rows):
+            if (labels := _classes(rows)) and frame.is_split_by(labels[0]):
                 frame.diverge(labels[0], reason)
 
 

@@ -16,9 +16,10 @@ from lanewise.core.lanes import Lanes
 from lanewise.core.reading import bare, narrowed, own, read, run_rule
 from lanewise.core.registry import Op
 from lanewise.core.scope import Scope, current_scope
+from lanewise.core.seeding import follows_a_seeding, leave_seeding_to_the_loop
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import (
-    in_backward,
+    ends_a_recomputation,
     in_custom_forward,
     no_torch_function,
     shares_storage,
@@ -27,6 +28,7 @@ from lanewise.core.trees import arguments_in, map_arguments
 from lanewise.core.writing import write
 
 _CONTAINERS = (tuple, list, slice)
+on_written_in_forward: Any = None  # set by custom_functions
 
 
 class _Operands:
@@ -69,6 +71,8 @@ def call(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
                 scope, "dropout or a draw in place" if op.primitive else op.name
             )
             check_repeatable(scope, dims, [value for _, value in operands.pairs])
+            if scope.frames and follows_a_seeding(args, kwargs):
+                leave_seeding_to_the_loop(scope.frames)
             drawn = _run(op, func, [dims, *values], options, scope)
             result = (
                 map_arguments(partial(remembered, scope=scope), drawn) if scope.frames else drawn
@@ -92,7 +96,7 @@ def _run(op: Op, func: Any, args: Any, kwargs: dict[str, Any], scope: Scope) -> 
     try:
         return run_rule(op, func, args, kwargs)
     except Exception as error:
-        if scope.catching and not in_backward():  # checkpoint ends a second run by raising
+        if scope.catching and not ends_a_recomputation(error):
             separate_failing_lanes(error, partial(run_rule, op, func), args, kwargs)
         raise
 
@@ -183,6 +187,8 @@ def _call_writing(op: Op, func: Any, args: tuple, kwargs: dict[str, Any], scope:
             raise
 
     if isinstance(target, Tensor):
+        if in_custom_forward():
+            on_written_in_forward()
         if target._applications:
             read(target, scope.lanes)
         cell, views = target._cell, target._views

@@ -17,8 +17,9 @@ from weakref import ref
 import torch
 from torch.utils import checkpoint
 
-from lanewise.core import reading, tensor
+from lanewise.core import calling, reading, tensor
 from lanewise.core.agreement import refuse_batching
+from lanewise.core.backward_groups import BackwardGroups
 from lanewise.core.batched import Batched, dims_of
 from lanewise.core.cell import Cell
 from lanewise.core.cotangents import is_all_zero, is_upstream_of_a_gather
@@ -163,13 +164,15 @@ class _Backward:
         self.scope, self.dims = call.scope, call.dims
         self.keeper: torch.Tensor | None = None
         self.input_dims = {k: anchor.dims for k, anchor in call.anchors.items()}
+        self._forms = {k: (x.shape, x.dtype, x.device) for k, x in call.anchors.items()}
 
     def __call__(
         self, outputs: tuple, cotangents: tuple, may_be_unused: bool
     ) -> list[torch.Tensor | None]:
-        token = ambient.set(self.scope.changed(functorch_level=sys.maxsize))
+        scope = self.scope.changed(functorch_level=sys.maxsize, catching=True)
+        token = ambient.set(scope)
         saved = zip(self.positions, outputs, self.output_dims, strict=True)
-        self.node.lanewise_outputs = {k: Batched(data, dims) for k, data, dims in saved}
+        self.node.lanewise_outputs = {k: (Batched(data, dims), scope) for k, data, dims in saved}
         try:
             with entering():
                 given = [
@@ -178,8 +181,8 @@ class _Backward:
                 ]
                 for k, data, dims in zip(self.positions, cotangents, self.output_dims, strict=True):
                     given[k] = tensor_of(Batched(data, dims))
-                grads = self.node.apply(*given)
-                grads = grads if isinstance(grads, tuple) else (grads,)
+                with entering(frames=(*scope.frames,)):
+                    grads = BackwardGroups(self.node, given, self.dims, self._forms).gradients()
                 idle = self._idle_lanes(cotangents) if may_be_unused and self.dims else None
                 return [self._summed(grads[k], dims, idle) for k, dims in self.input_dims.items()]
         finally:
@@ -261,6 +264,24 @@ def _mark(made: Tensor) -> None:
         made._applications, made._stamp = tuple(reversed(found)), -1
 
 
+def _check_not_dirty() -> None:
+    """Called on each write in a forward. The wrapper of an input is a leaf, so torch would refuse
+    to give it a new history."""
+    forwards = forward_codes()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if (function := forwards.get(frame.f_code)) is not None:
+            codes = frame.f_code, getattr(function.setup_context, "__code__", frame.f_code)
+            inputs = [x for x in _arguments_of(frame) if isinstance(x, torch.Tensor)]
+            if any("mark_dirty" in code.co_names for code in codes):
+                if any(x.requires_grad for x in inputs):
+                    refuse_batching(
+                        f"{function.__name__} changes an input in place and marks it dirty; have "
+                        "it return a new tensor"
+                    )
+        frame = frame.f_back
+
+
 def _arguments_of(frame: FrameType) -> list[Any]:
     names, rest, _, values = inspect.getargvalues(frame)
     return [*map(values.get, names), *(values.get(rest, ()) if rest else ())]
@@ -271,7 +292,7 @@ def _settle(marked: Tensor) -> None:
     node = marked.grad_fn
     if outputs := getattr(node, "lanewise_outputs", None):
         if marked.output_nr in outputs:
-            _replace(marked, outputs[marked.output_nr], current_scope())
+            _replace(marked, *outputs[marked.output_nr])
         return
     for call in marked._applications:
         if call is not None and call.made_node(node):
@@ -280,4 +301,5 @@ def _settle(marked: Tensor) -> None:
 
 
 tensor.on_made_in_forward = _mark
+calling.on_written_in_forward = _check_not_dirty
 reading.on_reading_marked = _settle

@@ -69,7 +69,7 @@ class Snapshot:
         self._empty: list[Any] = []
         self._cells = set(map(id, skipped))
         self._watched_names: dict[int, set[str]] = {}
-        self._names: dict[str, None] = {}
+        self.names: dict[str, None] = {}  # the globals and attributes that the user's code mentions
         self._absent: list[str] = []  # modules that the code imports, and that nothing has yet
         self._modules: list[ModuleType] = []
         self._packages = {package_of(getattr(root, "__module__", None)) for root in self._pending}
@@ -84,7 +84,7 @@ class Snapshot:
                     self._visit(item)
             for module in self._modules:
                 self._watch_globals(
-                    vars(module), self._names_used_in(vars(module), self._names, _LOOKUPS)
+                    vars(module), self._names_used_in(vars(module), self.names, _LOOKUPS)
                 )
         self.is_complete = self._room > 0
 
@@ -176,7 +176,7 @@ class Snapshot:
         if function.__defaults__ or function.__kwdefaults__:
             self._hold(AttributesHolder(function, ["__defaults__", "__kwdefaults__"]))
         names = _names_in(function.__code__)
-        self._names.update(dict.fromkeys(names))
+        self.names.update(dict.fromkeys(names))
         namespace = function.__globals__
         self._watch_globals(namespace, self._names_used_in(namespace, names, {"globals"}))
         self._follow([function.__dict__])

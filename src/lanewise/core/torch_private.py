@@ -1,5 +1,7 @@
 """Every private name of torch that Lanewise relies on, so that a new release is checked here."""
 
+import ctypes
+import struct
 import sys
 import threading
 from collections.abc import Iterator
@@ -41,8 +43,19 @@ def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
-def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def ends_a_recomputation(error: Exception) -> bool:
+    """A checkpoint raises once it has all that the backward needs."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
+def is_just_seeded(generator: torch.Generator) -> bool:
+    """Whether nothing has been drawn since the seeding."""
+    if generator.device.type != "cpu":
+        return generator.get_offset() == 0
+    # After the seed, the state has the Mersenne twister's: numbers left, is seeded, next position.
+    # By address, since a torch.func transform would wrap the result of any op on it.
+    state = generator.get_state()
+    return struct.unpack("8xiiQ", ctypes.string_at(state.data_ptr(), 24)) == (1, 1, 0)
 
 
 def running_checkpoint() -> Any:
@@ -57,12 +70,12 @@ def in_custom_forward() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def forward_codes() -> set[Any]:
-    """The code of each autograd.Function's forward. From torch 2.14, ``apply`` has no frame."""
+def forward_codes() -> dict[Any, Any]:
+    """Each autograd.Function by its forward's code. From torch 2.14, ``apply`` has no frame."""
     classes = [torch.autograd.Function]
     for function in classes:
         classes += function.__subclasses__()
-    return {getattr(function.forward, "__code__", None) for function in classes}
+    return {getattr(function.forward, "__code__", None): function for function in classes}
 
 
 def calling_batch_norm() -> Any:

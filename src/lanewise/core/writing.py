@@ -131,7 +131,11 @@ def _journal(cell: Cell, scope: Scope) -> None:
     born_in = cell.scope.frames if cell.scope else ()
     value = cell.value
     key = id(cell) if cell.scope else id(value.data)
-    watchers = [f for f in scope.frames if f not in born_in and key not in f.journal]
+    if born_in is scope.frames:  # also in a revived frame, whose scope has a tuple of its own
+        return
+    watchers = [
+        f for f in scope.frames if (f.is_revived or f not in born_in) and key not in f.journal
+    ]
     if not watchers:
         return
     # A leaf can only have been written with grad off; anything else must get its history back.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -16,7 +16,7 @@ from lanewise.core.batched import inverse_of
 from lanewise.core.dispatch import entering
 from lanewise.core.draws import Draw, refused_draw
 from lanewise.core.errors import Source, Untraceable, warn_fallback
-from lanewise.core.frame import Divergence, Frame
+from lanewise.core.frame import QUIET_RUNS, Divergence, Frame
 from lanewise.core.guesses import Guesses
 from lanewise.core.primitives import bind
 from lanewise.core.reading import settled, value_of
@@ -28,8 +28,7 @@ from lanewise.transforms.axes import Inputs
 from lanewise.transforms.generators import Generators
 from lanewise.transforms.stacking import Piece, Rows, listed_rows, piece_of
 
-# Regrouping is quiet up to this many abandoned runs, and as many groups that are too small to pay.
-QUIET_RUNS = 32
+# Regrouping is quiet up to ``QUIET_RUNS`` groups that are smaller.
 _SMALLEST_PAYING_GROUP = 8
 
 _OVERLAPPING = "the function writes to a mapped input that overlaps another; clone one of them"
@@ -49,9 +48,9 @@ class Regrouping:
     """One call of a vmapped function."""
 
     def __init__(
-        self, call: Callable[[tuple], Any], inputs: Inputs, out_dims: Any, randomness: str
+        self, func: Any, inputs: Inputs, kwargs: dict[str, Any], out_dims: Any, randomness: str
     ) -> None:
-        self._call, self._inputs = call, inputs
+        self._func, self._inputs, self._kwargs = func, inputs, kwargs
         self._out_dims, self._randomness = out_dims, randomness
         self._generators = Generators(randomness)
         self._pending: list[_Group] = []
@@ -87,7 +86,7 @@ class Regrouping:
             try:
                 result = self._run_in(frame, self._bound(self._inputs.tensors, frame))
             except Exception as error:
-                _undo(frame)
+                frame.undo()
                 guesses.backtrack(error)
             else:
                 return piece_of(result, range(0), frame.dim, self._out_dims)
@@ -113,7 +112,7 @@ class Regrouping:
 
     def _run_alone(self, group: _Group) -> Piece:
         example = [tensor.select(0, group.first) for tensor in self._inputs.tensors]
-        result = self._call(self._inputs.with_mapped(example))
+        result = self._func(*self._inputs.with_mapped(example), **self._kwargs)
         if self._randomness == "error" and self._generators.torch_has_drawn():
             raise refused_draw("the function")
         return piece_of(result, group.rows, None, self._out_dims)
@@ -139,7 +138,7 @@ class Regrouping:
         for outer in current_scope().frames:
             if outer.divergence is not None:
                 raise outer.divergence
-        _undo(frame)
+        frame.undo()
         self._split(group, frame, frame.divergence)
         return None
 
@@ -154,11 +153,12 @@ class Regrouping:
 
     def _run_in(self, frame: Frame, bound: list[Any]) -> Any:
         args = self._inputs.with_mapped(bound)
+        frame.reached = self._func, args, self._kwargs
         try:
             with entering(frames=(*current_scope().frames, frame)), watching():
-                return replacing({Tensor}, settled, self._call(args))
+                return replacing({Tensor}, settled, self._func(*args, **self._kwargs))
         finally:
-            frame.running = False
+            frame.finish()
 
     def _write_back(
         self, written: list[int], parts: list[torch.Tensor], rows: torch.Tensor, frame: Frame
@@ -250,10 +250,3 @@ def _gathered(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 def _replay(draws: list[Draw], frame: Frame, positions: torch.Tensor) -> list[torch.Tensor]:
     return [own for draw in draws if (own := draw.of_group(frame.dim, positions)) is not None]
-
-
-def _undo(frame: Frame) -> None:
-    with no_torch_function():
-        for undo in reversed(frame.journal.values()):
-            undo()
-    frame.journal.clear()

@@ -48,7 +48,7 @@ def vmap(
         prepared = current_scope().interpreter.prepare(func)
         size, step = inputs.size, chunk_size or inputs.size or 1
         chunks = [range(start, min(start + step, size)) for start in range(0, size, step)]
-        call = Regrouping(lambda own: prepared(*own, **kwargs), inputs, out_dims, randomness)
+        call = Regrouping(prepared, inputs, kwargs, out_dims, randomness)
         return joined(call.run(chunks))
 
     return mapped

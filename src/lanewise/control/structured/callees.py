@@ -37,6 +37,8 @@ def callee(fn: Any) -> Any:
     if isinstance(fn, BuiltinFunctionType | type):
         if fn.__name__ == "item" and may_differ(getattr(fn, "__self__", None)):
             return partial(_item, fn.__self__)  # type: ignore[union-attr,arg-type]
+        if type(getattr(fn, "__self__", None)) is torch.Generator:
+            return partial(_on_plain_numbers, fn)
         return _REPLACED.get(fn, fn)
     return fn if isinstance(fn, Choice) else prepared(fn, libraries=False)
 
@@ -134,6 +136,17 @@ def _extreme(original: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> 
     return replacement
 
 
+def _on_plain_numbers(fn: Any, *args: Any, **kwargs: Any) -> Any:
+    """For a function that takes none but Python's own."""
+    args, kwargs = replacing({Number}, Number.agreed, (args, kwargs))
+    return fn(*args, **kwargs)
+
+
+def _power(*args: Any, **kwargs: Any) -> Any:
+    has_modulus = len(args) + len(kwargs) > 2
+    return _on_plain_numbers(pow, *args, **kwargs) if has_modulus else pow(*args, **kwargs)
+
+
 def _is_scalar(value: Any) -> bool:
     return isinstance(value, Number | int | float) or (torch.is_tensor(value) and not value.ndim)
 
@@ -159,6 +172,7 @@ _REPLACED: dict[Any, Any] = {
     bool: _converting(bool, as_bool),
     min: _extreme(min, operator.lt),
     max: _extreme(max, operator.gt),
+    pow: _power,
     isinstance: lambda value, kinds: isinstance(_example(value), kinds),
     type: lambda *args, **kwargs: type(*map(_example, args), **kwargs),
     math.floor: _converting(math.floor, math.floor),

@@ -23,6 +23,7 @@ from lanewise.core.errors import Untraceable, refusals
 from lanewise.core.frame import Frame
 from lanewise.core.reach import MAX_VALUES, Snapshot
 from lanewise.core.scope import current_scope
+from lanewise.core.seeding import may_seed
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import map_leaves, with_leaves
@@ -149,7 +150,7 @@ class _Recorder:
         given, passed = self._admitted(arguments.leaves, numbers)
         args, kwargs = with_leaves(arguments.tree, given)
         self._passed, form = len(passed), Arguments(args, kwargs).form
-        tracer = Tracer(store)
+        tracer = Tracer(store, may_seed(self._snapshot))
         mapped = dims_among(given)
         with entering(interpreter=tracer, frames=self._frames, lanes=None, mapped=mapped):
             with watching():

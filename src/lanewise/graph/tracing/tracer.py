@@ -11,6 +11,7 @@ from lanewise.control.structured.source import prepared
 from lanewise.core.errors import Untraceable, refusals
 from lanewise.core.primitives import common, require
 from lanewise.core.registry import Op
+from lanewise.core.seeding import follows_a_seeding
 from lanewise.core.torch_private import takes_default_device
 from lanewise.graph.tracing import composing, elementwise, making, moving, reducing  # noqa: F401
 from lanewise.graph.tracing.branching import record_switch
@@ -28,8 +29,8 @@ MAX_CALLS = 20_000
 class Tracer:
     recording = True
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, may_seed: bool) -> None:
+        self.store, self._may_seed = store, may_seed
         self._calls = 0
         self._device = torch.get_default_device()
 
@@ -44,6 +45,8 @@ class Tracer:
         store.mark_line()
         if func is common:
             return self._common(*args)
+        if op.random and self._may_seed and follows_a_seeding(args, kwargs):
+            raise Untraceable("a graph cannot seed a generator; seed it outside the function")
         if self._device.type != "cpu" and takes_default_device(func) and not kwargs.get("device"):
             kwargs = {**kwargs, "device": self._device}
         site = Site(store, op.name, func, args, kwargs)

@@ -1,0 +1,74 @@
+"""A function that seeds a generator draws what it draws in the loop."""
+
+import pytest
+import torch
+
+import lanewise as lw
+from lanewise.core.torch_private import is_just_seeded
+from tests.oracle import assert_equals_loop
+
+
+def reset():
+    torch.manual_seed(5)
+
+
+def directly(x):
+    torch.manual_seed(5)
+    return x + torch.randn(3)
+
+
+def in_a_helper(x):
+    reset()
+    return torch.nn.functional.dropout(x)
+
+
+def with_its_own_generator(x):
+    generator = torch.Generator().manual_seed(int(x[0] > 0))
+    return x + torch.empty(3).uniform_(generator=generator)
+
+
+def after_another_draw(x):
+    unused = torch.rand(())
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(5)
+        return x + torch.rand(3) + unused * 0
+
+
+def before_a_loop(x):
+    torch.manual_seed(5)
+    while x.sum() < 3:
+        x = x + torch.rand(3)
+    return x
+
+
+@pytest.mark.parametrize(
+    "mapped", [lw.vmap, lambda fn: lw.vmap(lw.structured(fn)), lambda fn: lw.compile(lw.vmap(fn))]
+)
+@pytest.mark.parametrize(
+    "fn", [directly, in_a_helper, with_its_own_generator, after_another_draw, before_a_loop]
+)
+def test_equals_the_loop(fn, mapped):
+    batched = mapped(fn)
+    with pytest.warns(lw.FallbackWarning):
+        for _ in range(2):
+            assert_equals_loop(batched, fn, (torch.randn(6, 3),))
+
+
+def test_seeding_outside_keeps_the_batch():
+    calls = []
+
+    def fn(x):
+        calls.append(x)
+        return x + torch.rand(())
+
+    torch.manual_seed(5)
+    assert len(lw.vmap(fn)(torch.zeros(6)).unique()) == 6 and len(calls) == 1
+
+
+@pytest.mark.parametrize("count", [1, 623, 624, 625])
+def test_a_generator_is_just_seeded_until_it_draws(count):
+    generator = torch.Generator(torch.get_default_device()).manual_seed(3)
+    assert is_just_seeded(generator)
+    for _ in range(count):
+        torch.rand(1, generator=generator)
+    assert not is_just_seeded(generator)
