@@ -121,7 +121,7 @@ class _Outline:
             self._parts.append(leaf)
             return not (tensor._views and any(is_indexed_by(v, lanes) for v in tensor._views))
         value = cell.value
-        if cell.twins or tensor._views or type(value) is not Batched:
+        if cell.twins or cell.strides or tensor._views or type(value) is not Batched:
             return False
         if len(value.dims) != 1 or value.dims[0] is not lanes.dim or not value.data.is_contiguous():
             return False

@@ -14,8 +14,10 @@ from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell
 from lanewise.core.interleaving import Interleaving
 from lanewise.core.lanes import Lanes, recording_grad
-from lanewise.core.reading import is_indexed_by, own, read, settled
+from lanewise.core.loop_strides import displaced_strides
+from lanewise.core.reading import is_indexed_by, own, read, repack, settled
 from lanewise.core.scope import current_scope
+from lanewise.core.strides import Strides, common_strides, is_dense, stride_order
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import replacing
@@ -50,7 +52,7 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> An
                 with recording_grad():
                     value = value.packed()
             copy = cells[cell] = Cell(value, scope)
-            copy.is_copy = True
+            copy.is_copy, copy.strides = True, cell.strides
             for twin in cell.living_twins():
                 if not (isinstance(twin, Cell) and _born_in(twin, *ending)):
                     copy.pair(twin)
@@ -62,6 +64,7 @@ def moved(tree: Any, lanes: Lanes, heir: Lanes, kept: torch.Tensor | None) -> An
         local = _born_in(tensor._cell, *ending)
         if tensor._views and _indexed_per_lane(tensor, *ending):
             copy: Any = own(lanes.restrict(read(tensor, lanes), heir, kept), scope)
+            copy._cell.strides = displaced_strides(tensor, lanes)
             copy._cell.entangle(heir_of(tensor._cell) if local else tensor._cell)
             return copy
         if not local:
@@ -128,6 +131,9 @@ class _Joiner:
             return first
         with no_torch_function(), recording_grad():
             device = like.device or self._siblings[0].rows.device
+            strides = None
+            if like.shape:
+                strides = common_strides(like.shape, [_strides_in(*pair) for pair in given])
             values = [_value_in(option, lanes, like, device) for option, lanes in pairs]
             flats = {lanes.dim for lanes in self._siblings}
             others = tuple({dim: None for x in values for dim in x.dims if dim not in flats})
@@ -135,9 +141,13 @@ class _Joiner:
                 value.expanded((lanes.dim, *others))
                 for value, lanes in zip(values, self._siblings, strict=True)
             ]
-            data = self._unflattened(pieces)
-            joined: Any = own(Batched(data, (*self._sources, *others)), self._scope)
+            whole = Batched(self._unflattened(pieces), (*self._sources, *others))
+            if strides is not None:
+                whole = whole.in_order(stride_order(like.shape, strides))
+            joined: Any = own(whole, self._scope)
         joined._cell.is_copy = True
+        if strides is not None and not is_dense(like.shape, strides):
+            joined._cell.strides = strides
         for option, lanes in given:
             self._note_alias(joined._cell, option, lanes)
         return joined
@@ -162,6 +172,13 @@ class _Joiner:
                     joined.pair(twin)
                 elif twin in self._joined_from:
                     joined.entangle(self._joined_from[twin])
+
+
+def _strides_in(option: torch.Tensor, lanes: Lanes) -> Strides:
+    if not isinstance(option, Tensor):
+        return option.stride()
+    repack(option)
+    return displaced_strides(option, lanes) or read(option, lanes).strides
 
 
 def _value_in(option: Any, lanes: Lanes, like: Like, device: torch.device) -> Batched:

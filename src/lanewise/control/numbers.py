@@ -54,7 +54,7 @@ class Number(StandIn):
         return getattr(self.tensor, "dims", ())
 
     def order(self, *dims: Any) -> torch.Tensor:
-        return self.tensor.order(*dims)  # type: ignore[attr-defined]
+        return self.tensor.clone().order(*dims)  # type: ignore[attr-defined]
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(self.kind, name):
@@ -120,8 +120,10 @@ class Number(StandIn):
 
 def number_of(tensor: torch.Tensor) -> Number:
     """``tensor.item()``, in each lane."""
-    kind = python_type_of(tensor.dtype)
-    return Number(tensor.detach().reshape(()).to(DTYPE_OF.get(kind, torch.int64)))
+    dtype = DTYPE_OF.get(python_type_of(tensor.dtype), torch.int64)
+    value = tensor.detach().reshape(())
+    # A copy, since a Python number does not change when its tensor is written to.
+    return Number(value.clone() if value.dtype is dtype else value.to(dtype))
 
 
 def kind_of(number: Any) -> type:

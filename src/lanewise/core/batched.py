@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lanewise.core.strides import stride_order
+
 if TYPE_CHECKING:
     from lanewise.core.dim import Dim
 
@@ -77,13 +79,19 @@ class Batched:
 
     def memory_order(self) -> list[int] | None:
         """The axes of ``data``, one lane's sorted by falling stride; None if they already are."""
-        count, strides, shape = len(self.dims), self.data.stride(), self.data.shape
-        spanning = [axis for axis in range(count, len(shape)) if shape[axis] > 1 and strides[axis]]
-        by_stride = sorted(spanning, key=lambda axis: -strides[axis])
-        if by_stride == spanning:
-            return None
-        moved = dict(zip(spanning, by_stride, strict=True))
-        return [moved.get(axis, axis) for axis in range(len(shape))]
+        order = stride_order(self.shape, self.strides)
+        return None if order == sorted(order) else self._with_dims(order)
+
+    def _with_dims(self, order: Sequence[int]) -> list[int]:
+        count = len(self.dims)
+        return [*range(count), *(count + axis for axis in order)]
+
+    def in_order(self, order: list[int]) -> Batched:
+        """The same values, copied unless a lane's axes lie in memory in this order."""
+        if stride_order(self.shape, self.strides) == order:
+            return self
+        axes = self._with_dims(order)
+        return Batched(self.data.permute(axes).contiguous().permute(inverse_of(axes)), self.dims)
 
     def packed(self) -> Batched:
         """A copy in which each lane is dense and keeps the order of its strides."""

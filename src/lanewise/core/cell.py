@@ -25,6 +25,7 @@ class Cell:
     # repacking replaced, and if it stands for others whose lanes were joined or dropped.
     gathered = is_copy = False
     unpacked: tuple[int, Any] | None = None
+    strides: tuple[int, ...] | None = None  # of a lane in the loop, if the value closes its gaps
     twins: weakref.WeakValueDictionary[int, Any] | None = None
 
     def __init__(self, value: Any, scope: Scope | None) -> None:

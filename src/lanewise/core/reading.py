@@ -13,6 +13,7 @@ from lanewise.core.cell import BASE, Cell, View
 from lanewise.core.lanes import Lanes, recording_grad
 from lanewise.core.registry import Op
 from lanewise.core.scope import Scope, current_scope
+from lanewise.core.strides import is_dense
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import arguments_in, map_arguments
@@ -173,17 +174,8 @@ def repack(tensor: torch.Tensor) -> None:
     if cell.scope is None or not isinstance(value, Batched) or not value.dims:
         return
     with no_torch_function():
-        if not value.data.is_contiguous() and not _dense(value):
+        if not value.data.is_contiguous() and not is_dense(value.shape, value.strides):
             with recording_grad():
                 cell.value = value.packed()
             cell.version += 1
             cell.unpacked = cell.version, value
-
-
-def _dense(value: Batched) -> bool:
-    expected = 1
-    for stride, size in sorted(zip(value.strides, value.shape, strict=True)):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True

@@ -9,6 +9,7 @@ from lanewise.core.batched import Batched, as_batched, dims_of
 from lanewise.core.dim import Dim
 from lanewise.core.primitives import pick, take
 from lanewise.core.registry import lowering, op_of, rule
+from lanewise.core.strides import picked_strides, stride_order
 from lanewise.ops.layout import Value, any_batched, data_axis, lane_axis, sizes_of
 from lanewise.ops.python_values import common_size
 
@@ -66,10 +67,19 @@ def check_in_range(base: Batched, indices: Sequence[Value]) -> None:
             raise IndexError(f"index out of range for dimension {axis} with size {size}")
 
 
-@rule(pick, primitive=True)
 @rule(take, primitive=True, fresh=True)
 def _take(_: Any, source: Value, *indices: Value) -> Batched:
     return _Gather(as_batched(source), indices).read()
+
+
+@rule(pick, primitive=True)
+def _pick(_: Any, source: Value, *indices: Value) -> Batched:
+    base = as_batched(source)
+    value = _Gather(base, indices).read()
+    if value.ndim < 2:
+        return value
+    strides = picked_strides(base.strides, [index.ndim for index in indices])
+    return value if strides is None else value.in_order(stride_order(value.shape, strides))
 
 
 def _put_back(changed: Batched, source: Value, *indices: Value) -> None:

@@ -152,8 +152,10 @@ def _window(tensor: torch.Tensor, axis: int, bounds: slice) -> torch.Tensor:
 
     start, stop = clamped(bounds.start, 0), clamped(bounds.stop, size)
     length = common(((stop - start).clamp_min(0) + step - 1) // step)
-    positions = start + torch.arange(0, length * step, step, device=start.device)
-    window = pick(_leading(tensor, [axis]), positions)
+    # The step comes last, so that the window has the strides of a slice.
+    run = start + torch.arange(max((length - 1) * step + 1, 0), device=start.device)
+    window = pick(_leading(tensor, [axis]), run)
+    window = window if step == 1 else window[::step]
     return window.movedim(0, axis) if axis else window
 
 

@@ -6,6 +6,7 @@ import torch
 
 from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched
+from lanewise.core.loop_strides import displaced_strides
 from lanewise.core.reading import repack, value_of
 from lanewise.core.registry import lowering, rule, shortcut
 from lanewise.core.scope import current_scope
@@ -36,7 +37,8 @@ def lane_like(tensor: torch.Tensor) -> torch.Tensor:
     if not isinstance(tensor, Tensor):
         return tensor
     value = tensor._value if current_scope().interpreter.recording else value_of(tensor)
-    return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
+    strides = displaced_strides(tensor, current_scope().lanes) or value.strides
+    return torch.empty_strided(value.shape, strides, dtype=value.dtype, device="meta")
 
 
 @lowering("stride", "is_contiguous", "dim_order")

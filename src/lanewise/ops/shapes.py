@@ -7,10 +7,14 @@ from typing import Any
 import torch
 
 from lanewise.core.batched import Batched, as_batched, dims_of
+from lanewise.core.loop_strides import displaced_strides
 from lanewise.core.reading import repack
 from lanewise.core.registry import lowering, op_of, rule
+from lanewise.core.scope import current_scope
+from lanewise.core.strides import is_dense
 from lanewise.core.tensor import Tensor
-from lanewise.core.torch_private import no_torch_function
+from lanewise.core.torch_private import no_torch_function, shares_storage
+from lanewise.core.trees import map_arguments
 from lanewise.ops.layout import any_batched, broadcast, data_axis, labelled, lane_axis, sizes_of
 from lanewise.ops.metadata import lane_like
 from lanewise.ops.signatures import AXIS_KEYWORDS, signature_of
@@ -28,10 +32,20 @@ def _like_other(func: Any, input: torch.Tensor, other: torch.Tensor) -> Any:
 
 
 @lowering("view", "reshape", "flatten", "ravel", "contiguous")
-def _by_layout(_: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _by_layout(func: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     """Whether these give a view or a copy depends on strides, which must be one lane's."""
     repack(input)
-    return NotImplemented
+    with no_torch_function():
+        strides = displaced_strides(input, current_scope().lanes)
+        if strides is None or is_dense(input.shape, strides):
+            return NotImplemented
+        lane = lane_like(input)
+    sizes, options = map_arguments(lambda x: int(x) if torch.is_tensor(x) else x, (args, kwargs))
+    with no_torch_function():
+        outcome = func(lane, *sizes, **options)
+        if shares_storage(outcome, lane):
+            return NotImplemented
+    return func(input.clone(memory_format=torch.contiguous_format), *args, **kwargs)
 
 
 @rule("view", "reshape")

@@ -13,6 +13,7 @@ import torch
 
 from lanewise.control.structured.aliases import watching
 from lanewise.core.batched import inverse_of
+from lanewise.core.cell import Cell
 from lanewise.core.dispatch import entering
 from lanewise.core.draws import Draw, refused_draw
 from lanewise.core.errors import Source, Untraceable, warn_fallback
@@ -21,6 +22,7 @@ from lanewise.core.guesses import Guesses
 from lanewise.core.primitives import bind
 from lanewise.core.reading import settled, value_of
 from lanewise.core.scope import current_scope
+from lanewise.core.strides import is_dense, stride_order
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function, shares_storage
 from lanewise.core.trees import replacing
@@ -123,6 +125,9 @@ class Regrouping:
         frame.replay = group.replay[::-1]
         parts = [self._part(tensor, rows) for tensor in self._inputs.tensors]
         bound = self._bound(parts, frame)
+        if not isinstance(rows, range):
+            for copy, tensor in zip(bound, self._inputs.tensors, strict=True):
+                _note_gaps(copy._cell, tensor)
         versions = [tensor._cell.version for tensor in bound]
         try:
             result = self._run_in(frame, bound)
@@ -241,11 +246,24 @@ def _singles(positions: torch.Tensor) -> list[torch.Tensor]:
 def _gathered(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """A copy of some rows, in each of which the strides keep their order."""
     rows = rows.to(tensor.device)
-    strides = tensor.stride()
-    layout = [0, *sorted(range(1, tensor.ndim), key=lambda axis: -strides[axis])]
+    layout = _row_major_order(tensor)
     if layout == sorted(layout):
         return tensor.index_select(0, rows)
     return tensor.permute(layout).index_select(0, rows).permute(inverse_of(layout))
+
+
+def _row_major_order(tensor: torch.Tensor) -> list[int]:
+    return [0, *(axis + 1 for axis in stride_order(tensor.shape[1:], tensor.stride()[1:]))]
+
+
+def _note_gaps(gathered: Cell, tensor: torch.Tensor) -> None:
+    strides = tensor.stride()
+    if is_dense(tensor.shape[1:], strides[1:]):
+        return
+    if gathered.scope is None:  # a plain tensor, once it is bound
+        gathered.strides = strides[1:]
+    else:
+        gathered.strides = tuple(strides[axis] for axis in _row_major_order(tensor))
 
 
 def _replay(draws: list[Draw], frame: Frame, positions: torch.Tensor) -> list[torch.Tensor]:

@@ -12,6 +12,7 @@ from lanewise.control.merge import UNSET, Like, Mismatch, merge
 from lanewise.core.dispatch import entering
 from lanewise.core.errors import Untraceable
 from lanewise.core.scope import current_scope
+from lanewise.core.strides import Strides, common_strides
 from lanewise.graph.build import param, union
 from lanewise.graph.ir import Node, Type
 from lanewise.graph.tracing.ragged import Path, Ragged
@@ -30,6 +31,13 @@ def symbol_as(store: Store, option: Any, kind: Type) -> Symbol:
     symbol = store.read(option)
     node = on_device(builder, builder.cast(symbol.node, kind.dtype), kind.device)
     return store.symbol(node, symbol.dims, symbol.requires_grad, symbol.strides)
+
+
+def joined_strides(store: Store, options: Sequence[Any], shape: tuple[int, ...]) -> Strides | None:
+    """Only their layouts matter, so this does not count as reading the options."""
+    if not shape or any(x.shape != shape for x in options):
+        return None
+    return common_strides(shape, [store.traced(x)._value.strides for x in options])
 
 
 def outlives(option: Any, first_cell: int) -> bool:
@@ -84,7 +92,8 @@ class _Switch:
         if all(x is given[0] for x in given) and outlives(given[0], self._first_cell):
             return given[0]
         kind = Type((), tuple(like.shape), like.dtype, like.device or self._choice.device)
-        joined = self._store.fresh(self._store.symbol(param(kind)))
+        strides = joined_strides(self._store, given, kind.shape)
+        joined = self._store.fresh(self._store.symbol(param(kind), strides=strides))
         self._joins.append((joined, options))
         return joined
 
@@ -111,7 +120,7 @@ class _Switch:
         nodes = store.builder.switch(self._choice.node, regions)
         symbols = [self._symbol(node, column) for node, *column in zip(nodes, *rows, strict=True)]
         for (joined, options), symbol in zip(self._joins, symbols, strict=False):
-            joined._cell.value = joined._value = symbol
+            joined._cell.value = joined._value = replace(symbol, strides=joined._value.strides)
             joined._show_requires_grad()
             for option in options:
                 if isinstance(option, torch.Tensor):

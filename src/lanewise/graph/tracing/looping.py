@@ -15,7 +15,7 @@ from lanewise.core.scope import current_scope
 from lanewise.core.trees import map_leaves
 from lanewise.graph.build import param, type_of, union
 from lanewise.graph.ir import Node, Type
-from lanewise.graph.tracing.branching import merged, outlives, symbol_as
+from lanewise.graph.tracing.branching import joined_strides, merged, outlives, symbol_as
 from lanewise.graph.tracing.store import Store
 from lanewise.graph.tracing.symbols import Block, Symbol, TracedCell
 
@@ -138,16 +138,17 @@ class _Loop:
             kind = Type((), tuple(like.shape), like.dtype, like.device or self._device)
             new = symbol_as(store, now if then is UNSET else then, kind)
             old = params.get(id(now)) or self._first_symbol(now, kind)
-            dims = union([old.dims, new.dims])
+            dims, strides = union([old.dims, new.dims]), joined_strides(store, given, kind.shape)
             self._is_settled &= (
                 id(now) in params
                 and id(now) not in results
                 and old.dtype == new.dtype
+                and strides in (None, old.strides)
                 and set(new.dims) <= {*old.dims, *self._lanes}
                 and new.requires_grad <= old.requires_grad
             )
             results[id(now)] = new.node
-            model = store.symbol(param(kind), dims, old.requires_grad or new.requires_grad)
+            model = store.symbol(param(kind), dims, old.requires_grad or new.requires_grad, strides)
             tensor = store.fresh(model)
             for option in given:
                 if isinstance(option, torch.Tensor):
@@ -202,4 +203,4 @@ class _Loop:
         firsts += [store.content(cell) for cell in self._cells]
         regions = testing.builder.region([going.node]), stepping.builder.region(results)
         nodes = iter(store.builder.while_loop([symbol.node for symbol in firsts], *regions))
-        return self._enter(lambda model: store.symbol(next(nodes), (), model.requires_grad))[0]
+        return self._enter(lambda x: store.symbol(next(nodes), (), x.requires_grad, x.strides))[0]

@@ -10,6 +10,7 @@ import torch
 from lanewise.core.dim import Dim
 from lanewise.core.primitives import arange, bind, order, pick, take
 from lanewise.core.registry import name_of
+from lanewise.core.strides import picked_strides
 from lanewise.core.torch_private import no_torch_function
 from lanewise.graph.calls import FIRST, Call
 from lanewise.graph.tracing.reducing import check_whole
@@ -138,4 +139,4 @@ def _index(site: Site, input: torch.Tensor, *indices: torch.Tensor) -> Any:
     step = Picked(index, _absent(site.dims, base.dims))
     if site.func is take:
         return site.fresh(step.apply(builder, site.node(input)))
-    return site.view(input, step, None)
+    return site.view(input, step, picked_strides(base.strides, [x.ndim for x in given]))

@@ -12,10 +12,11 @@ import torch
 
 from lanewise.core.errors import Untraceable
 from lanewise.core.scope import outside_any_scope
+from lanewise.core.strides import dense_strides
 from lanewise.core.torch_private import no_torch_function, shares_storage, write_count
 from lanewise.core.trees import arguments_in
 from lanewise.graph.calls import Call
-from lanewise.graph.tracing.symbols import Symbol, dense_strides
+from lanewise.graph.tracing.symbols import Symbol
 
 
 class Outcome(NamedTuple):

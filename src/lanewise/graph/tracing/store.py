@@ -13,12 +13,13 @@ from lanewise.core.dim import Dim
 from lanewise.core.errors import DimensionBindError, Untraceable, user_line
 from lanewise.core.reading import value_of
 from lanewise.core.scope import ROOT, Scope, ambient, current_scope
+from lanewise.core.strides import dense_strides
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.writing import missing_dims, picks_per_lane
 from lanewise.graph.build import Builder, union
 from lanewise.graph.ir import Node
-from lanewise.graph.tracing.symbols import Block, Symbol, TracedCell, dense_strides
+from lanewise.graph.tracing.symbols import Block, Symbol, TracedCell
 from lanewise.graph.tracing.views import Detached, Picked, Step
 
 MAX_DEPTH = 48

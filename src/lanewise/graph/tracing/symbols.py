@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -71,11 +70,3 @@ class TracedCell(Cell):
         if isinstance(other, TracedCell):
             return other is not self and other.aliases is self.aliases
         return len(self.aliases) > 1
-
-
-def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [], 1
-    for size in reversed(shape):
-        strides.append(step)
-        step *= max(size, 1)
-    return tuple(reversed(strides))

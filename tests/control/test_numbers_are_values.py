@@ -1,0 +1,75 @@
+"""A Python number shares no memory with the tensor that it came from, or with one made of it."""
+
+import pytest
+import torch
+
+from tests.modes import in_modes
+from tests.oracle import assert_equals_loop
+
+
+def read_by_item(x, k):
+    counter = k * 1
+    n = counter.item()
+    counter += 5
+    return x * n
+
+
+def read_by_int(x, k):
+    counter = k * 1
+    n = int(counter)
+    counter.zero_()
+    return x * n
+
+
+def read_by_float(x, k):
+    total = x.detach().double()
+    before = float(total)
+    total.mul_(3)
+    return x * before
+
+
+def read_by_bool(x, k):
+    flag = k > 1
+    was, item = bool(flag), flag.item()
+    flag.logical_not_()
+    return x * was + item
+
+
+def bound_of_a_range(x, k):
+    remaining = k * 1
+    for _ in range(remaining):
+        remaining -= 1
+        x = x * 2
+    return x
+
+
+def index_of_a_list(x, k):
+    position = k * 1
+    chosen = [x, x * 2, x * 3, x * 4][position]
+    position.zero_()
+    return chosen
+
+
+def made_into_tensors(x, k):
+    n = int(k)
+    for made in (torch.as_tensor(n), torch.tensor(n), torch.tensor([n]), torch.full((), n)):
+        made.add_(7)
+    return x * n
+
+
+@in_modes("structured", "dims", "graph", "compiled")
+@pytest.mark.parametrize(
+    "program",
+    [
+        read_by_item,
+        read_by_int,
+        read_by_float,
+        read_by_bool,
+        bound_of_a_range,
+        index_of_a_list,
+        made_into_tensors,
+    ],
+)
+def test_a_number_keeps_its_value_when_a_tensor_is_written_to(mode, program):
+    args = torch.randn(6, requires_grad=True), torch.tensor([0, 3, 1, 2, 3, 1])
+    assert_equals_loop(mode(program), program, args)
