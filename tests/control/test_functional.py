@@ -1,5 +1,7 @@
 """cond, switch, while_loop and scan."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -107,16 +109,16 @@ def test_one_example():
 
 def test_a_predicate_over_two_dims_runs_only_the_lanes_that_entered():
     i, j = lw.dims(2)
-    a, b, seen = torch.arange(3.0), torch.arange(4.0), []
+    a, b, seen = torch.arange(3.0), torch.arange(4.0), Mock()
 
     def branch():
         difference = a[i] - b[j]
-        seen.append(difference._value.data.numel())
+        seen(difference._value.data.numel())
         return difference.sqrt()
 
     got = lw.cond(a[i] > b[j], branch, lambda: b[j]).order(i, j)
     assert_same(got, torch.where(a[:, None] > b, (a[:, None] - b).sqrt(), b))
-    assert seen == [3]
+    seen.assert_called_once_with(3)
     with pytest.raises(RuntimeError, match="dim i cannot be ordered or reduced"):
         lw.cond(a[i] > 0, lambda: a[i].sum(i), lambda: a[0])
 

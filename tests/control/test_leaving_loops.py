@@ -1,5 +1,6 @@
 """Lanes that leave a loop in the middle of a turn, and what the others go on with."""
 
+import functools
 import gc
 import weakref
 
@@ -230,8 +231,10 @@ def test_earlier_states_are_freed_without_the_garbage_collector():
             earlier[len(most_alive), "rows"] = lanes.rows
         most_alive.append(len(earlier))
 
+    unseen_note = functools.lru_cache(0)(note)  # a loop may not change a list that it can reach
+
     def step(x, k):
-        note(x)
+        unseen_note(x)
         return x * 2, k - 1
 
     gc.disable()

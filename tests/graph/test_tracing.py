@@ -110,7 +110,7 @@ def unrolling(x):
     ("fn", "words"),
     [
         (stale_alias, "the same as another in only some lanes; clone"),
-        (escaping, "used outside it"),
+        (escaping, "changes a list"),
         (recursive, "48 deep.* write it as a loop"),
         (unrolling, "20,000 torch calls"),
         (lambda x: x[x > 0], "depends on data"),

@@ -10,9 +10,10 @@ import torch
 from lanewise.control.numbers import Number
 from lanewise.core.dim import Dim
 from lanewise.core.reading import value_of
+from lanewise.core.switches import autocast_state
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
-from lanewise.graph.calls import autocast_state, frozen
+from lanewise.graph.calls import frozen
 from lanewise.graph.tracing import Arguments
 
 _BY_VALUE = frozenset({bytes, range, torch.Size, torch.layout, torch.memory_format})

@@ -14,10 +14,11 @@ from lanewise.core.batched import Batched
 from lanewise.core.dim import Dim
 from lanewise.core.reading import tensor_of, value_of
 from lanewise.core.scope import ROOT, current_scope, outside_any_scope
+from lanewise.core.switches import autocast_state
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import count_function_modes
 from lanewise.graph.build import type_of
-from lanewise.graph.calls import autocast_state, autocasting
+from lanewise.graph.calls import autocasting
 from lanewise.graph.ir import Node, Region
 from lanewise.graph.pullback import Pullback
 from lanewise.graph.rewrite import Rule, optimize

@@ -11,6 +11,7 @@ import torch
 
 from lanewise.control.departures import Departures
 from lanewise.control.joining import Arrival, join_arrivals, moved
+from lanewise.control.side_effects import refuse
 from lanewise.core.agreement import regroup
 from lanewise.core.batched import Batched
 from lanewise.core.dim import Dim
@@ -18,6 +19,7 @@ from lanewise.core.dispatch import entering
 from lanewise.core.failures import mark_of_some_lanes
 from lanewise.core.lanes import Lanes
 from lanewise.core.scope import current_scope
+from lanewise.core.switches import LEFT_SWITCHED, switch_back, switches
 from lanewise.core.torch_private import is_in_host_memory, no_torch_function
 
 # Python counts this many marks sooner than torch does.
@@ -25,9 +27,11 @@ _MOST_LISTED = 128
 
 
 def run_in(lanes: Lanes, code: Callable[[], Any]) -> Any:
+    before = switches()
     try:
         with entering(lanes=lanes):
-            return code()
+            result = code()
+        return refuse(LEFT_SWITCHED) if switch_back(before) else result
     except Exception as error:
         if not isinstance(error, Warning):
             # A handler further out must not take in the lanes that did not raise.

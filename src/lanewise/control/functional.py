@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
 from lanewise.control.merge import Mismatch, describe, merge
 from lanewise.control.numbers import Number
+from lanewise.control.side_effects import SideEffects, refuse
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.dim import Dim
 from lanewise.core.dispatch import entering
 from lanewise.core.reading import released
@@ -101,12 +104,21 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], operands: Sequenc
 
 
 def _branch(index: torch.Tensor, branches: Sequence[Callable[..., Any]], operands: Any) -> Any:
-    def applied(branch: Callable[..., Any]) -> Callable[[], Any]:
-        # Containers are rebuilt, so that one branch does not see what another put in them.
-        return lambda: branch(*map_leaves(lambda leaf: leaf, operands))
+    def side(branch: Callable[..., Any], effects: SideEffects) -> Any:
+        effects.watch()
+        try:
+            # Containers are rebuilt, so that one branch does not see what another put in them.
+            result = branch(*map_leaves(lambda leaf: leaf, operands))
+        finally:
+            reason = effects.undo()
+        return refuse(reason) if reason else result
 
-    interpreter, sides = current_scope().interpreter, [applied(branch) for branch in branches]
-    return _in_each_lane([index], lambda: interpreter.switch(index, sides))
+    def run() -> Any:
+        effects = SideEffects([*branches, *leaves(operands)])
+        sides = [partial(side, branch, effects) for branch in branches]
+        return current_scope().interpreter.switch(index, sides)
+
+    return _in_each_lane([index], run)
 
 
 def _in_each_lane(deciding: Any, code: Callable[[], Any]) -> Any:
@@ -141,8 +153,25 @@ def while_loop(
         check_same_type(carry, following, "body_fn")
         return following
 
-    run = current_scope().interpreter.while_loop
-    return tuple(_in_each_lane(carried_inputs, lambda: run(test, step, list(carried_inputs))))
+    run = partial(loop_without_effects, test, step, list(carried_inputs), [test_fn, step_fn])
+    return tuple(_in_each_lane(carried_inputs, run))
+
+
+def loop_without_effects(
+    test: Callable[[list], Any], step: Callable[[list], list], carry: list, code: list[Any]
+) -> list:
+    """Lanes that go on have all taken the same steps, so one look at the end is enough."""
+    effects = SideEffects([*code, *(x for x in leaves(carry) if not torch.is_tensor(x))])
+
+    def watched_step(carry: list) -> list:
+        effects.watch()
+        return step(carry)
+
+    try:
+        last = current_scope().interpreter.while_loop(test, watched_step, carry)
+    finally:
+        reason = effects.undo()
+    return refuse_batching(reason) if reason else last
 
 
 def check_same_type(before: Any, after: Any, role: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lanewise.control.functional import check_same_type, checked_callable
+from lanewise.control.functional import check_same_type, checked_callable, loop_without_effects
 from lanewise.control.merge import Mismatch, describe, merge
 from lanewise.control.numbers import Number
 from lanewise.core.scope import current_scope
@@ -103,7 +103,7 @@ def _rolled_scan(step: _Step, carry: Any, rows: Any, positions: range) -> tuple[
         return [position + positions.step, carry]
 
     start = torch.full((), positions[1], device=leaves(rows)[0].device)
-    _, carry = current_scope().interpreter.while_loop(
-        lambda state: state[0] != positions.stop, advance, [start, carry]
+    _, carry = loop_without_effects(
+        lambda state: state[0] != positions.stop, advance, [start, carry], [step]
     )
     return carry, ys

@@ -7,10 +7,23 @@ import dis
 import functools
 import io
 import os
+import queue
 import sys
+import threading
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Set
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from contextlib import ExitStack
+from contextvars import ContextVar
+from types import (
+    BuiltinMethodType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -36,6 +49,17 @@ MAX_VALUES = 200_000
 
 # Where the foundations' objects hold the user's settings.
 _DATA = ("argparse", "collections", "configparser", "torch.distributions", "torch.optim")
+_PLAIN_HOLDERS = (torch.nn.Module, SimpleNamespace, threading.local, BaseException)
+# Their objects whose state cannot be read or put back, with the methods that change it.
+_CHANGERS: dict[Any, str] = {
+    (queue.Queue, queue.SimpleQueue): "put get put_nowait get_nowait",
+    (io.StringIO, io.BytesIO): "write writelines print read readline readlines seek truncate",
+    threading.Event: "set clear",
+    ContextVar: "set reset",
+    ExitStack: "enter_context callback push close",
+    torch.quasirandom.SobolEngine: "draw draw_base2 fast_forward reset",
+}
+_SEALED = tuple(_CHANGERS)
 _LOOKUPS = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device})
 
@@ -53,6 +77,14 @@ def _imports_in(code: CodeType) -> tuple[str, ...]:
     return sum(inner, tuple(own))
 
 
+def _objects_in(buffer: Any) -> list[Any]:
+    if isinstance(buffer, np.ndarray):
+        buffer = buffer.flat if buffer.dtype == object else ()
+    elif not isinstance(buffer, set):
+        buffer = ()
+    return [x for x in buffer if type(x) not in _ATOMS]
+
+
 class Snapshot:
     """Follows closures, containers and attributes, and the globals of the user's own functions.
 
@@ -64,9 +96,10 @@ class Snapshot:
         self.seen: dict[int, Any] = {}
         self.places: Counter[int] = Counter()  # in how many each tensor is held, by id
         self.dims: set[Dim] = set()
-        self.iterators: list[Iterator[Any]] = []
+        self.irreversible: list[Any] = []  # what the code may change, unseen and for good
         self._pending = deque(roots)
         self._empty: list[Any] = []
+        self._sealed: list[tuple[Any, list[str]]] = []
         self._cells = set(map(id, skipped))
         self._watched_names: dict[int, set[str]] = {}
         self.names: dict[str, None] = {}  # the globals and attributes that the user's code mentions
@@ -87,6 +120,7 @@ class Snapshot:
                     vars(module), self._names_used_in(vars(module), self.names, _LOOKUPS)
                 )
         self.is_complete = self._room > 0
+        self.irreversible += [x for x, methods in self._sealed if self.names.keys() & methods]
 
     def is_unchanged(self) -> bool:
         for holder in self.holders:
@@ -135,11 +169,13 @@ class Snapshot:
 
     def _visit(self, item: Any) -> None:
         if isinstance(item, torch.Tensor):
-            return
-        if isinstance(item, FunctionType):
+            self._visit_contents(vars(item))
+        elif isinstance(item, FunctionType):
             self._visit_function(item)
         elif isinstance(item, MethodType):
             self._follow([item.__self__, item.__func__])
+        elif isinstance(item, BuiltinMethodType | MethodWrapperType):
+            self._follow([item.__self__])
         elif isinstance(item, ModuleType):
             if is_users(item.__name__, self._packages):
                 self._modules.append(item)
@@ -218,12 +254,15 @@ class Snapshot:
             self._room -= item.size // 64 if isinstance(item, np.ndarray) else len(item) // 64
             if self._room > 0:
                 self.holders.append(OpaqueHolder(item))
+                self._follow(_objects_in(item))
         elif isinstance(item, Iterator) and not isinstance(item, io.IOBase):
-            self.iterators.append(item)
+            self.irreversible.append(item)
+        elif isinstance(item, _SEALED):
+            self._sealed += [(item, m.split()) for k, m in _CHANGERS.items() if isinstance(item, k)]
 
     def _visit_attributes(self, item: Any) -> None:
         kind = type(item)
-        is_data = isinstance(item, torch.nn.Module | SimpleNamespace)
+        is_data = isinstance(item, _PLAIN_HOLDERS)
         if isinstance(item, torch.nn.Module):
             self._follow(global_module_hooks)
         if is_foundation(kind.__module__) and not (is_data or kind.__module__.startswith(_DATA)):

@@ -7,30 +7,15 @@ from typing import Any
 import torch
 
 from lanewise.core.registry import name_of
-from lanewise.core.torch_private import any_autocast_is_on
+from lanewise.core.switches import AUTOCAST_DEVICES, Autocast, autocast_state
 from lanewise.core.trees import map_arguments
 from lanewise.graph.ir import Type
-
-_AUTOCAST_DEVICES = ("cpu", "cuda")
-
-# The dtype that each device type casts to, for those with autocast on.
-Autocast = tuple[tuple[str, torch.dtype], ...]
-
-
-def autocast_state() -> Autocast:
-    if not any_autocast_is_on():
-        return ()
-    return tuple(
-        (device, torch.get_autocast_dtype(device))
-        for device in _AUTOCAST_DEVICES
-        if torch.is_autocast_enabled(device)
-    )
 
 
 def autocasting(state: Autocast) -> ExitStack:
     """A context with exactly this autocast state."""
     stack, wanted, current = ExitStack(), dict(state), dict(autocast_state())
-    for device in _AUTOCAST_DEVICES:
+    for device in AUTOCAST_DEVICES:
         if wanted.get(device) != current.get(device):
             stack.enter_context(torch.autocast(device, wanted.get(device), device in wanted))
     return stack

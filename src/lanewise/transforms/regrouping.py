@@ -23,6 +23,7 @@ from lanewise.core.primitives import bind
 from lanewise.core.reading import settled, value_of
 from lanewise.core.scope import current_scope
 from lanewise.core.strides import is_dense, stride_order
+from lanewise.core.switches import switch_back, switches
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function, shares_storage
 from lanewise.core.trees import replacing
@@ -54,7 +55,7 @@ class Regrouping:
     ) -> None:
         self._func, self._inputs, self._kwargs = func, inputs, kwargs
         self._out_dims, self._randomness = out_dims, randomness
-        self._generators = Generators(randomness)
+        self._generators, self._switches = Generators(randomness), switches()
         self._pending: list[_Group] = []
         self._runs = self._abandoned = self._small_groups = 0
         self._warned = False
@@ -89,6 +90,7 @@ class Regrouping:
                 result = self._run_in(frame, self._bound(self._inputs.tensors, frame))
             except Exception as error:
                 frame.undo()
+                switch_back(self._switches)
                 guesses.backtrack(error)
             else:
                 return piece_of(result, range(0), frame.dim, self._out_dims)
@@ -144,6 +146,7 @@ class Regrouping:
             if outer.divergence is not None:
                 raise outer.divergence
         frame.undo()
+        switch_back(self._switches)
         self._split(group, frame, frame.divergence)
         return None
 

@@ -38,6 +38,15 @@ class _Stacked:
         self.weak = weak  # it holds Python numbers, which adopt the dtype of tensors beside them
 
 
+class _Unmapped:
+    """A result that has to be the same in all lanes."""
+
+    __slots__ = ("tree",)
+
+    def __init__(self, tree: Any) -> None:
+        self.tree = tree
+
+
 class Piece(NamedTuple):
     """What the lanes at ``rows`` returned."""
 
@@ -50,7 +59,7 @@ def piece_of(result: Any, rows: Rows, dim: Dim | None, out_dims: Any) -> Piece:
 
     def stack(leaf: Any, axis: int | None, path: str) -> Any:
         if axis is None:
-            return map_leaves(lambda part: _unmapped(part, dim, path), leaf, reuse=True)
+            return _Unmapped(map_leaves(lambda part: _unmapped(part, dim, path), leaf, reuse=True))
         if isinstance(leaf, Choice):
             leaf = leaf.as_tensor()
         tensor = leaf.tensor if isinstance(leaf, Number) else leaf
@@ -94,13 +103,15 @@ class _Joiner:
             with no_torch_function():
                 self._interleaved = Interleaving(list(map(listed_rows, rows)))
 
-    def join(self, options: list[Any], path: str, depth: int) -> Any:
+    def join(self, options: list[Any], path: str, depth: int, is_mapped: bool = True) -> Any:
         model = options[0]
+        if all(type(option) is _Unmapped for option in options):
+            return self.join([option.tree for option in options], path, depth, is_mapped=False)
         if len(options) > 1 and all(option is model for option in options):
             return model
         parts = take_apart(model)
         if parts is None:
-            return self._join_leaves(options, path)
+            return self._join_leaves(options, path, is_mapped)
         check_depth(depth)
         rows: list[Any] = [children_like(option, model, parts) for option in options]
         for number, row in enumerate(rows):
@@ -108,17 +119,19 @@ class _Joiner:
                 raise self._mismatch(options, 0, number, path)
         return parts.rebuild(
             [
-                self.join(list(column), path + parts.path_to(key), depth + 1)
+                self.join(list(column), path + parts.path_to(key), depth + 1, is_mapped)
                 for key, column in zip(parts.keys, zip(*rows, strict=True), strict=True)
             ]
         )
 
-    def _join_leaves(self, options: list[Any], path: str) -> Any:
+    def _join_leaves(self, options: list[Any], path: str, is_mapped: bool) -> Any:
         model = options[0]
         stacks = [option for option in options if isinstance(option, _Stacked)]
         if not stacks and all(_same(model, option) for option in options[1:]):
             return model
-        if isinstance(model, torch.Tensor):
+        if not is_mapped:
+            if all(type(x) is np.ndarray and np.array_equal(model, x) for x in options):
+                return model
             raise _differs_by_lane(path)
         lead = next((stack for stack in stacks if not stack.weak), stacks[0] if stacks else None)
         tensors: list[Any] = [
@@ -168,4 +181,4 @@ def _as_stack(option: Any, rows: Rows, lead: _Stacked | None) -> torch.Tensor | 
 def _describe(option: Any) -> str:
     if isinstance(option, _Stacked):
         return f"a tensor of shape {tuple(option.tensor.shape[1:])}"
-    return describe(option)
+    return describe(option.tree if isinstance(option, _Unmapped) else option)

@@ -7,19 +7,19 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from types import CellType, FunctionType
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
 from lanewise.control.merge import UNSET, Mismatch
 from lanewise.control.numbers import Number
+from lanewise.control.side_effects import reaching, refuse
 from lanewise.control.structured import aliases
 from lanewise.control.structured.statements import RESULT
 from lanewise.core.errors import Untraceable, user_line
 from lanewise.core.holders import MISSING, content_of, contents_of, fill
 from lanewise.core.primitives import require
 from lanewise.core.reach import Snapshot
-from lanewise.core.scope import current_scope
 from lanewise.core.trees import LEAF_TYPES, map_leaves
 
 # In a larger container an entry may not change, since each one costs time at every join.
@@ -53,13 +53,6 @@ def cells_of(function: Any) -> Cells:
     return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
 
-def refuse(reason: str) -> NoReturn:
-    """Raised in a branch, the error makes a vmap regroup its lanes and try again."""
-    if current_scope().interpreter.recording:
-        raise Untraceable(reason)
-    raise RuntimeError(f"at {user_line()} {reason}")
-
-
 class State:
     """The variables that some blocks bind, and the entries of the objects that they can reach."""
 
@@ -76,7 +69,7 @@ class State:
         self._merged = set(self._slots)
         self._saved_entries = [slot.saved for slot in self._slots]
         self._was_changed = False  # at the last ``get``
-        self.reaches_iterator = bool(self._outer.iterators)
+        self.irreversible = self._outer.irreversible
 
     def get(self, needed: Collection[str]) -> list:
         """The values of the variables, whether they are bound, and the entries."""
@@ -93,11 +86,8 @@ class State:
         if is_changed:
             self._check_mergeable()
             entries = [slot.get() for slot in self._slots]
-        if self.reaches_iterator:
-            refuse(
-                "a branch or loop that only some lanes take can reach an iterator, which all "
-                "lanes share; index a list instead"
-            )
+        if self.irreversible:
+            refuse(reaching(self.irreversible[0]))
         values, flags = dict.fromkeys(self._cells, UNSET), dict.fromkeys(self._cells, UNSET)
         for name, value in contents.items():
             if type(value) is Unsure:
@@ -129,7 +119,7 @@ class State:
     def _brief_tree(self, needed: Cells) -> list:
         values = contents_of(needed.values())
         contents = dict(zip(needed, values, strict=False))
-        is_special = self._was_changed or self._shared or self.reaches_iterator
+        is_special = self._was_changed or self._shared or self.irreversible
         if is_special or not LEAF_TYPES.issuperset(map(type, values)):
             return self._tree_of(contents)
         for name, value in contents.items():

@@ -140,10 +140,10 @@ class SteppedLoop(Loop):
         if self._state is None:
             self._state = State(self._cells, self._code)
             self._state.let_go()
-            if self._state.reaches_iterator:
+            if self._state.irreversible:
                 marks = _marks(test)
                 with no_torch_function():
-                    regroup(marks, "a loop can reach an iterator")
+                    regroup(marks, "a loop can reach an iterator or the like")
 
     def _reached(self, needed: Cells) -> list:
         if self._state is None:

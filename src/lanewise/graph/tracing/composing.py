@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from lanewise.core.primitives import require, take
-from lanewise.graph.calls import autocast_state
+from lanewise.core.switches import autocast_state
 from lanewise.graph.tracing.reducing import axes_of
 from lanewise.graph.tracing.site import Site, records
 

@@ -24,6 +24,7 @@ from lanewise.core.frame import Frame
 from lanewise.core.reach import MAX_VALUES, Snapshot
 from lanewise.core.scope import current_scope
 from lanewise.core.seeding import may_seed
+from lanewise.core.switches import switch_back, switches
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import map_leaves, with_leaves
@@ -106,12 +107,14 @@ def record(
             f"the function can reach more than {MAX_VALUES:,} Python values, too many to watch "
             "for changes; keep large data in tensors"
         )
-    generators = GeneratorWatch(snapshot)
+    generators, before = GeneratorWatch(snapshot), switches()
     noted: list[Untraceable] = []
     token = refusals.set(noted)
     try:
         recording = _Recorder(snapshot).record(fn, arguments, numbers)
         generators.check()
+        if switches() != before:
+            raise Untraceable("the function leaves grad mode, autocast or the default dtype set")
         if not snapshot.is_unchanged() and _holds_traced(Snapshot([fn, *objects])):
             raise Untraceable("the function stores a tensor in a Python object; return it instead")
         if noted:  # a bare ``except`` has swallowed it
@@ -119,6 +122,7 @@ def record(
     except BaseException as error:
         snapshot.restore()
         generators.restore()
+        switch_back(before)
         if noted and isinstance(error, Exception):
             raise noted[0] from None
         raise

@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 import torch
 
 from lanewise.core.dim import Dim
+from lanewise.core.switches import autocast_state
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.trees import map_arguments
 from lanewise.graph.build import Builder, type_of, union
-from lanewise.graph.calls import FIRST, Call, Operand, autocast_state
+from lanewise.graph.calls import FIRST, Call, Operand
 from lanewise.graph.ir import Node
 from lanewise.graph.pointwise import POINTWISE
 from lanewise.graph.tracing.probing import Outcome, probe

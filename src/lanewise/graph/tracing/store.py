@@ -14,6 +14,7 @@ from lanewise.core.errors import DimensionBindError, Untraceable, user_line
 from lanewise.core.reading import value_of
 from lanewise.core.scope import ROOT, Scope, ambient, current_scope
 from lanewise.core.strides import dense_strides
+from lanewise.core.switches import LEFT_SWITCHED, switch_back, switches
 from lanewise.core.tensor import Tensor, make_tensor
 from lanewise.core.torch_private import no_torch_function
 from lanewise.core.writing import missing_dims, picks_per_lane
@@ -218,7 +219,7 @@ class Store:
     @contextmanager
     def inside(self, block: Block) -> Iterator[None]:
         """Records into a block, which may be entered again. Its writes are undone on leaving."""
-        outer, start = self.block, len(self._log)
+        outer, start, before = self.block, len(self._log), switches()
         self.block, block.is_open = block, True
         block.builder.source = outer.builder.source
         for cell, symbol in block.written.items():
@@ -229,6 +230,9 @@ class Store:
             block.written = {cell: cell.value for cell, _ in self._log[start:]}
             self._undo(start)
             self.block, block.is_open = outer, False
+            has_switched = switch_back(before)
+        if has_switched:
+            raise Untraceable(LEFT_SWITCHED)
 
     def checkpoint(self) -> Callable[[], None]:
         block, start, count = self.block, len(self._log), len(self.builder.nodes)
