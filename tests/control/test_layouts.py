@@ -53,6 +53,26 @@ def test_a_part_chosen_by_lane_has_the_strides_of_the_loop(part):
     assert_equals_loop(lw.vmap(strides), strides, blocks())
 
 
+@in_modes("vmap", "dims", "graph")
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 0, 1), (1, 2, 0), (2, 1, 0)])
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_indexing_by_a_tensor_lays_out_its_result_as_in_the_loop(mode, axes, axis):
+    def strides(x, k):
+        taken = x.permute(axes)[(*[slice(None)] * axis, torch.stack([k, k + 1]))]
+        return taken, k * 0 + torch.tensor(taken.stride())
+
+    assert_equals_loop(mode(strides), strides, blocks())
+
+
+def test_the_loop_decides_a_view_that_the_batch_cannot_give():
+    def merged(x, k):
+        return x.T.view(-1)
+
+    with pytest.warns(lw.FallbackWarning, match="use reshape"):
+        with pytest.raises(RuntimeError, match="view size is not compatible"):
+            lw.vmap(merged)(torch.ones(3, 4, 5), torch.ones(3))
+
+
 def test_view_takes_and_refuses_what_it_does_in_the_loop():
     def merged(x, k):
         return x[:, k : k + 2].view(5, 8)

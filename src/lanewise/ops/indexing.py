@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from lanewise.core.batched import Batched
+from lanewise.core.batched import Batched, inverse_of
 from lanewise.core.primitives import common, pick, take
 from lanewise.core.registry import lowering, rule
 from lanewise.core.stand_in import StandIn
+from lanewise.core.strides import stride_order
 from lanewise.core.tensor import Tensor
 from lanewise.core.trees import arguments_in
 
@@ -129,7 +130,18 @@ class _Selection:
             return result
         # Indices that are side by side leave their axes in place.
         rank = max(index.ndim for index in indices.values())
-        return result.movedim([*range(rank)], [*range(axes[0], axes[0] + rank)])
+        result = result.movedim([*range(rank)], [*range(axes[0], axes[0] + rank)])
+        if gather is pick:
+            return result
+        strides = self.view.stride()
+        strides = (*strides[: axes[0]], *[0] * rank, *strides[axes[-1] + 1 :])
+        return _in_order(result, stride_order(result.shape, strides))
+
+
+def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    if order == sorted(order):
+        return tensor.contiguous()
+    return tensor.permute(order).contiguous().permute(inverse_of(order))
 
 
 def _leading(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lanewise.core.agreement import go_lane_by_lane
 from lanewise.core.batched import Batched, as_batched, dims_of
 from lanewise.core.loop_strides import displaced_strides
 from lanewise.core.reading import repack
@@ -60,7 +61,13 @@ def _reshape(func: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     resolved = [total // known if size == -1 and known else size for size in shape]
     if prod(resolved) != total or shape.count(-1) > 1 or min(resolved, default=0) < 0:
         raise RuntimeError(f"shape '{shape}' is invalid for input of size {total}")
-    return Batched(func(value.data, (*sizes_of(value.dims), *resolved)), value.dims)
+    try:
+        return Batched(func(value.data, (*sizes_of(value.dims), *resolved)), value.dims)
+    except RuntimeError:
+        # A batched kernel may lay out its result otherwise than it would for one example.
+        if func.__name__ == "view":
+            go_lane_by_lane(value.dims, "view does not fit the batch's strides; use reshape")
+        raise
 
 
 @rule("flatten", "ravel")
