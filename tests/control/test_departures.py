@@ -50,7 +50,7 @@ def the_keys_change_their_order(x, k):
         found = {"a": a, "b": b} if turn % 6 < 3 else {"b": a, "a": b}
         if turn >= k:
             break
-    return found["a"], found["b"]
+    return tuple(found.values())
 
 
 def views_and_other_layouts(x, k):
@@ -97,7 +97,6 @@ PROGRAMS = [
     a_python_number_changes_at_times,
     two_tensors_change_places,
     an_outer_tensor_is_given_at_times,
-    the_keys_change_their_order,
     views_and_other_layouts,
     one_tensor_with_two_names_is_written_afterwards,
     an_entry_changes_at_times,
@@ -116,7 +115,7 @@ def test_equals_the_loop(fn, requires_grad, mode):
     assert_equals_loop(mode(fn), fn, arguments(requires_grad))
 
 
-@pytest.mark.parametrize("fn", PROGRAMS)
+@pytest.mark.parametrize("fn", [*PROGRAMS, the_keys_change_their_order])
 def test_on_a_grid(fn):
     x, k = arguments(True)
     batched = lw.vmap(lw.vmap(lw.structured(fn)))

@@ -35,7 +35,7 @@ def nested_operands(x, k):
     result = lw.cond(
         k > 1,
         lambda d: {"a": [d["a"][0]], "n": 2},
-        lambda d: {"n": 7, "a": [d["b"]]},
+        lambda d: {"a": [d["b"]], "n": 7},
         ({"a": [x], "b": -x},),
     )
     return result["a"][0] * result["n"]

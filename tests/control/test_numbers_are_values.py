@@ -50,6 +50,12 @@ def index_of_a_list(x, k):
     return chosen
 
 
+def listed_as_an_index(x, k):
+    table, n = x * torch.arange(16.0).view(4, 4), int(k)
+    table[[0, n]] = table[[n, 0]]
+    return table[[n]] + table[[1, n]].sum() + table[0][[n, 2]].sum()
+
+
 def made_into_tensors(x, k):
     n = int(k)
     for made in (torch.as_tensor(n), torch.tensor(n), torch.tensor([n]), torch.full((), n)):
@@ -73,3 +79,9 @@ def made_into_tensors(x, k):
 def test_a_number_keeps_its_value_when_a_tensor_is_written_to(mode, program):
     args = torch.randn(6, requires_grad=True), torch.tensor([0, 3, 1, 2, 3, 1])
     assert_equals_loop(mode(program), program, args)
+
+
+@in_modes()
+def test_a_list_of_numbers_indexes_one_axis(mode):
+    args = torch.randn(6, requires_grad=True), torch.tensor([2, 3, 1, 2, 3, 1])
+    assert_equals_loop(mode(listed_as_an_index), listed_as_an_index, args)

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import io
 import queue
+import random
 import threading
 import warnings
 from types import SimpleNamespace
@@ -108,6 +109,13 @@ def a_context_variable(x, k):
     return x * scale.get()
 
 
+def a_python_generator(x, k):
+    generator = random.Random(3)
+    if k > 1:
+        x = x + generator.random()
+    return x + generator.random()
+
+
 def a_sobol_engine(x, k):
     engine = torch.quasirandom.SobolEngine(1)
     if k > 1:
@@ -138,6 +146,7 @@ def a_context_entered_in_a_branch(x, k):
         an_event,
         a_text_buffer,
         a_context_variable,
+        a_python_generator,
         a_sobol_engine,
         a_context_entered_in_a_branch,
     ],
@@ -285,6 +294,121 @@ def test_control_flow_as_functions_refuses_to_change_objects_on_bare_dims(progra
     i = lw.Dim("i")
     with pytest.raises(RuntimeError, match="which all lanes share"):
         program(torch.ones(3)[i], torch.tensor([0, 3, 1])[i])
+
+
+def halved_in_place(y):
+    for _ in range(9):
+        y *= 0.5
+        yield y
+
+
+def a_generator_that_writes(x, k):
+    for y in halved_in_place(k * 4.0):
+        if y < 1:
+            break
+    return x * y
+
+
+def a_map_that_calls(x, k):
+    box = Box()
+
+    def counted(step):
+        box.value += 1
+        return step
+
+    for step in map(counted, range(5)):
+        if step >= k:
+            break
+    return x * box.value
+
+
+def an_iterator_in_a_wrapper(x, k):
+    scales = iter([2, 3, 4, 5, 6])
+    for step, _ in zip(range(4), enumerate(scales), strict=False):
+        if step >= k:
+            break
+    return x * next(scales)
+
+
+def an_iterator_from_a_call(x, k):
+    scales = iter([2, 3, 4, 5, 6])
+    for scale in iter(scales):
+        if scale > k + 1:
+            break
+    return x * next(scales)
+
+
+ADVANCING = [
+    a_generator_that_writes,
+    a_map_that_calls,
+    an_iterator_in_a_wrapper,
+    an_iterator_from_a_call,
+]
+
+
+@under_vmap
+@pytest.mark.parametrize("program", ADVANCING)
+def test_an_iterator_stops_for_the_lanes_that_leave_its_loop(mode, program):
+    check(mode, program)
+
+
+@pytest.mark.parametrize("program", ADVANCING)
+def test_an_iterator_cannot_stop_for_some_lanes_of_bare_dims(program):
+    with pytest.raises(RuntimeError, match=r"test_shared_state.py:\d+ .* loop over a list"):
+        check(on_dims, program)
+
+
+@in_modes("dims", "compiled")
+@pytest.mark.parametrize(
+    "items",
+    [
+        lambda: [2, 3, 4, 5],
+        lambda: {2: 0, 3: 0, 4: 0, 5: 0}.keys(),
+        lambda: reversed([5, 4, 3, 2]),
+        lambda: torch.nn.Sequential(*(torch.nn.Tanh() for _ in range(4))).children(),
+    ],
+)
+def test_lanes_leave_a_loop_over_plain_items_by_themselves(mode, items):
+    def program(x, k):
+        for step, (_, scale) in enumerate(zip(items(), (1, 2, 3, 4), strict=True)):
+            if step >= k:
+                break
+            x = x * scale
+        return x
+
+    check(mode, program)
+
+
+def keys_in_either_order(x, k):
+    parts = {"a": x, "b": x * 2} if k > 1 else {"b": x * 2, "a": x}
+    return torch.stack(list(parts.values()))
+
+
+def keys_in_either_order_from_cond(x, k):
+    parts = lw.cond(k > 1, lambda: {"a": x, "b": x * 2}, lambda: {"b": x * 2, "a": x})
+    return torch.stack(list(parts.values()))
+
+
+@pytest.mark.parametrize("program", [keys_in_either_order, keys_in_either_order_from_cond])
+def test_each_lane_keeps_the_order_of_its_keys(program):
+    for mode in MODES.values():
+        check(mode, program)
+    with pytest.raises(RuntimeError, match=r"\['a', 'b'\] in some lanes but .*\['b', 'a'\]"):
+        check(on_dims, program)
+
+
+def test_a_context_manager_swallows_an_exception_only_in_its_lanes():
+    def program(x, k):
+        with contextlib.suppress(ValueError):
+            if k > 1:
+                raise ValueError("too many")
+            x = x * 2
+        return x
+
+    for mode in MODES.values():
+        check(mode, program)
+    with pytest.raises(ValueError, match="too many"):
+        check(on_dims, program)
 
 
 @pytest.mark.parametrize("chunk_size", [None, 1])

@@ -243,7 +243,7 @@ def no_result(x):
 @pytest.mark.parametrize(
     ("fn", "error", "words"),
     [
-        (appends, RuntimeError, "adds to or takes from a list"),
+        (appends, RuntimeError, "adds to, takes from or writes to a list"),
         (drifts, RuntimeError, "x is a torch.float64 .* torch.float32"),
         (unset, UnboundLocalError, "y is read"),
         (none_on_one_path, RuntimeError, "y is a torch.float32 .* None"),

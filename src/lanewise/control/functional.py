@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from lanewise.control.merge import Mismatch, describe, merge
@@ -25,7 +26,7 @@ from lanewise.ops.promotion import is_inexact
 
 def truth(predicate: Any, role: str = "the predicate") -> bool | torch.Tensor:
     """A Python bool, or a 0-d bool tensor that may differ by lane."""
-    if isinstance(predicate, bool | int | float | torch.SymBool):
+    if isinstance(predicate, bool | int | float | torch.SymBool | np.bool_ | np.number):
         return bool(predicate)
     value = _one_element(predicate, role)
     return value if value.dtype == torch.bool else value != 0
@@ -93,7 +94,7 @@ def switch(index: Any, branches: Sequence[Callable[..., Any]], operands: Sequenc
     def out_of_range(*_: Any) -> Any:
         raise IndexError(f"the index of switch is out of range for its {count} branches")
 
-    if isinstance(index, int):
+    if isinstance(index, int | np.integer):
         return (cases[index] if -count <= index < count else out_of_range)(*operands)
     choice = _one_element(index, "the index of switch")
     if is_inexact(choice.dtype):
@@ -176,7 +177,7 @@ def loop_without_effects(
 
 def check_same_type(before: Any, after: Any, role: str) -> None:
     try:
-        merge([before, after], lambda options, _: options[0])
+        merge([before, after], lambda options, _: options[0], any_order=True)
     except Mismatch as mismatch:
         old, new = mismatch.descriptions
         raise RuntimeError(

@@ -100,6 +100,8 @@ def join_arrivals(arrivals: Sequence[Arrival]) -> Any:
         return merge([arrival.tree for arrival in arrivals], joiner.join)
     except Mismatch as mismatch:
         mismatch.regroup = joiner.regroup
+        if mismatch.is_of_order:
+            joiner.regroup()
         raise
     finally:
         for arrival in arrivals:

@@ -44,6 +44,7 @@ class Mismatch(RuntimeError):
     def __init__(self, path: str, first: int, second: int, options: Sequence[Any]) -> None:
         self.path, self.first, self.second = path, first, second
         self.descriptions = describe(options[first]), describe(options[second])
+        self.is_of_order = False  # the same keys, which iteration gives in another order
         # Set by the interpreter: sends the lanes apart if a vmap can, and returns otherwise.
         self.regroup: Callable[[], None] = lambda: None
         super().__init__(
@@ -66,15 +67,21 @@ def describe(value: Any) -> str:
     return repr(value)[:80]
 
 
-def merge(options: Sequence[Any], join: Join, join_ragged: Callable[..., Any] | None = None) -> Any:
+def merge(
+    options: Sequence[Any],
+    join: Join,
+    join_ragged: Callable[..., Any] | None = None,
+    *,
+    any_order: bool = False,
+) -> Any:
     """The tree that equals ``options[k]`` in the lanes of option k. ``join_ragged`` takes tensors
-    that differ only in their sizes."""
-    return _Merger(join, join_ragged).merge(options, "", 0)
+    that differ only in their sizes. ``any_order`` lets dicts differ in the order of their keys."""
+    return _Merger(join, join_ragged, any_order).merge(options, "", 0)
 
 
 class _Merger:
-    def __init__(self, join: Join, join_ragged: Callable[..., Any] | None) -> None:
-        self._join, self._join_ragged = join, join_ragged
+    def __init__(self, join: Join, join_ragged: Callable[..., Any] | None, any_order: bool) -> None:
+        self._join, self._join_ragged, self._any_order = join, join_ragged, any_order
         # Two names for one tensor in every option stay two names for one tensor.
         self._joined: dict[tuple[int, ...], Any] = {}
 
@@ -92,6 +99,10 @@ class _Merger:
             rows[k] = children_like(options[k], model, parts)
             if rows[k] is None:
                 raise Mismatch(path, given[0], k, options)
+            if isinstance(model, dict) and not self._any_order and list(options[k]) != list(model):
+                mismatch = Mismatch(path, given[0], k, options)
+                mismatch.is_of_order = True
+                raise mismatch
         merged = [
             self.merge(column, path + parts.path_to(key), depth + 1)
             for key, column in zip(parts.keys, zip(*rows, strict=True), strict=True)
@@ -171,4 +182,7 @@ def same_constant(one: Any, other: Any) -> bool:
         return False
     if isinstance(one, float):
         return one.hex() == other.hex() or (math.isnan(one) and math.isnan(other))
-    return (one == other) is True
+    try:
+        return (one == other) is True
+    except (RuntimeError, ValueError):  # they hold tensors or arrays
+        return False

@@ -55,6 +55,13 @@ def _as_index(number: Number) -> Any:
     return number.tensor if number.kind is int else number.agreed()
 
 
+def _index_of(index: Any) -> Any:
+    """A list of numbers indexes one axis, where torch reads a list of tensors as a tuple."""
+    if type(index) is list and all(isinstance(x, Number | int) for x in index):
+        return torch.tensor(index)
+    return _replacing(_as_index, index)
+
+
 def _elementwise(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
     def as_value(arg: Any) -> Any:
         return arg.as_tensor() if isinstance(arg, TensorLike) else arg
@@ -90,7 +97,7 @@ def _lower(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if op.name in _ELEMENTWISE:
         args, kwargs = _elementwise(op, args, kwargs)
     elif op.name in ("__getitem__", "__setitem__"):
-        args = (args[0], _replacing(_as_index, args[1]), *_replacing(_held, args[2:]))
+        args = (args[0], _index_of(args[1]), *_replacing(_held, args[2:]))
     elif op.name in _DATA:
         is_typed = kwargs.get("dtype") or op.name == "new_tensor" or len(args) > 1
         args = _replacing(_held if is_typed else Number.as_tensor, args)

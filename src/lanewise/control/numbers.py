@@ -82,7 +82,7 @@ class Number(StandIn):
         return hash(self.agreed())
 
     def __format__(self, spec: str) -> str:
-        return repr(self) if self.dims else format(self.agreed(), spec)
+        return repr(self) if self.dims and not spec else format(self.agreed(), spec)
 
     def __repr__(self) -> str:
         return repr(self.tensor if self.dims else self.agreed())

@@ -79,7 +79,7 @@ def _unrolled_scan(step: _Step, carry: Any, rows: Any, positions: range) -> tupl
     if len(ys) == 1:
         return carry, _map_tensors(lambda y: y[None], ys[0])
     try:
-        return carry, merge(ys, lambda options, _: torch.stack(list(options)))
+        return carry, merge(ys, lambda options, _: torch.stack(list(options)), any_order=True)
     except Mismatch as mismatch:
         one, other = mismatch.descriptions
         raise RuntimeError(

@@ -25,7 +25,8 @@ def agreed_value(value: Batched) -> torch.Tensor:
     if own := [dim for dim in roots_of(value.dims) if dim._frame is None]:
         raise RuntimeError(
             f"a tensor with dims {tuple(own)} has no single Python value; reduce or order them "
-            "first, or branch on it with lw.cond or @lw.structured"
+            "first, or use vmap. lw.cond and @lw.structured can branch on it, but not hand it to "
+            "libraries, generators or comprehensions"
         )
     if not all(dim.size for dim in value.dims):
         # No lane is there to care, but the code must go on to show the shapes of its results.
@@ -36,8 +37,9 @@ def agreed_value(value: Batched) -> torch.Tensor:
     if not bool((bits == bits[(0,) * count]).all()):
         regroup(Batched(bits, value.dims), "lanes need different Python values")
         raise RuntimeError(
-            "lanes need different Python values here, but the vmap that made them has returned; "
-            "branch with lw.cond or @lw.structured, or return the tensor from the vmap"
+            "lanes need different Python values here, but the vmap that made them has returned or "
+            "is in another thread; branch with lw.cond or @lw.structured, or return the tensor "
+            "from the vmap"
         )
     return value.data[(0,) * count]
 

@@ -93,7 +93,10 @@ class _Application:
         values = {k: value_of(arg) for k, arg in tensors.items()}
         with no_torch_function():
             self._edges = {k: (arg.grad_fn, arg.output_nr) for k, arg in tensors.items()}
-        self.dims = tuple(dict.fromkeys((*self.scope.lane_dims(), *dims_of(values.values()))))
+        mapped = self.scope.visible(sorted(self.scope.mapped, key=id))
+        self.dims = tuple(
+            dict.fromkeys((*self.scope.lane_dims(), *dims_of(values.values()), *mapped))
+        )
         if code is not None and code.co_filename == checkpoint.__file__:
             self._refuse("checkpoint can be batched only with use_reentrant=False, from torch 2.13")
         if forward_mode_is_on() and not transforms_are_running():

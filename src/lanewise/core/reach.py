@@ -8,6 +8,7 @@ import functools
 import io
 import os
 import queue
+import random
 import sys
 import threading
 from collections import Counter, deque
@@ -54,6 +55,7 @@ _PLAIN_HOLDERS = (torch.nn.Module, SimpleNamespace, threading.local, BaseExcepti
 _CHANGERS: dict[Any, str] = {
     (queue.Queue, queue.SimpleQueue): "put get put_nowait get_nowait",
     (io.StringIO, io.BytesIO): "write writelines print read readline readlines seek truncate",
+    random.Random: " ".join(random.__all__),
     threading.Event: "set clear",
     ContextVar: "set reset",
     ExitStack: "enter_context callback push close",

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 
-from lanewise.core.agreement import refuse_batching
+from lanewise.core.agreement import go_lane_by_lane, refuse_batching
 from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell, View
 from lanewise.core.dim import Dim
 from lanewise.core.errors import DimensionBindError
+from lanewise.core.frame import Frame
 from lanewise.core.lanes import Lanes, recording_grad, roots_of
+from lanewise.core.reach import Snapshot
 from lanewise.core.reading import (
     apply_view,
     check_in_scope,
@@ -21,10 +25,20 @@ from lanewise.core.reading import (
     view_arguments,
 )
 from lanewise.core.scope import Scope
+from lanewise.core.tensor import Tensor
+from lanewise.core.torch_private import shares_storage
 
 ALIASED = (
     "this write goes to a tensor that, after a branch or loop, is the same as another tensor in "
     "only some lanes; clone one of them first, or compute a new tensor instead of writing"
+)
+_SHARED_WITH_NUMPY = (
+    "this write goes to a tensor that shares its memory with a NumPy array; copy the array"
+)
+_OVERLAPPING = "this write goes through an index into an expanded tensor; clone that first"
+_MADE_UNSEEN = (
+    "each lane writes to a tensor that came from NumPy or from a constructor such as torch.Tensor; "
+    "clone it first, or use torch.tensor or torch.empty"
 )
 _BOUND_AFTER_GATHER = (
     "a branch or loop writes through a gather that it then indexes with one of its own dims; "
@@ -43,7 +57,8 @@ def write(
     lanes = scope.lanes
     check_in_scope(cell.value, lanes)
     if cell.twins:
-        refuse_batching(ALIASED)
+        is_exposed = any(isinstance(twin, np.ndarray) for twin in cell.living_twins())
+        refuse_batching(_SHARED_WITH_NUMPY if is_exposed else ALIASED)
     home = cell.home
     if lanes is not None and lanes is not home:
         varying = [*varying, lanes.dim]
@@ -83,10 +98,17 @@ def _target(
     for view in views:
         base, value = value, apply_view(view, value, lanes)
         if view.op.write_back is not None:
+            if _is_expanded(base):
+                refuse_batching(_OVERLAPPING)
             args, kwargs = view_arguments(view, base, lanes)
             stores.append(partial(view.op.write_back, value, *args, **kwargs))
         value = live_part(value)
     return value
+
+
+def _is_expanded(value: Batched) -> bool:
+    axes = zip(value.shape, value.strides, strict=True)
+    return any(size > 1 and not stride for size, stride in axes) and value.data.numel() > 0
 
 
 def picks_per_lane(cell: Cell, dim: Dim) -> bool:
@@ -112,6 +134,8 @@ def missing_dims(
     for dim in roots_of(missing):
         if dim._frame is not None:
             if cell.scope is None or dim._frame not in cell.scope.frames:
+                if cell.scope is None and _is_made_inside(cell.value, dim._frame):
+                    go_lane_by_lane([dim], _MADE_UNSEEN)
                 raise RuntimeError(
                     f"each lane would write its own values to a tensor of shape "
                     f"{tuple(cell.value.shape)} that all lanes of the vmap share; create or clone "
@@ -125,6 +149,15 @@ def missing_dims(
                 "does not have; reduce that dim or index the target with it"
             )
     return missing
+
+
+def _is_made_inside(value: Any, frame: Frame) -> bool:
+    """Some constructors tell no mode of their tensors, but no older name leads to those."""
+    if not isinstance(value, Batched) or value.dims or not frame.running:
+        return False
+    older = (x for x in Snapshot(frame.reached).seen.values() if isinstance(x, torch.Tensor))
+    memory = (x._cell.value.data if isinstance(x, Tensor) else x for x in older)
+    return not any(x.layout is torch.strided and shares_storage(x, value.data) for x in memory)
 
 
 def _journal(cell: Cell, scope: Scope) -> None:

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import torch
 
 from lanewise.core.batched import Batched
 from lanewise.core.registry import lowering, rule
+from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor
 from lanewise.core.trees import arguments_in
 from lanewise.ops.layout import any_batched, sizes_of
@@ -109,6 +111,9 @@ def _from_data(func: Any, data: Any, dtype: Any = None, device: Any = None, **op
             data = data.detach()
         copy = func is torch.tensor or bool(options.get("copy"))
         return data.to(device=device, dtype=dtype, copy=copy)
+    is_shared = func is not torch.tensor and not options.get("copy")
+    if is_shared and type(data) is np.ndarray and not current_scope().interpreter.recording:
+        return torch.from_numpy(data).to(device or torch.get_default_device(), dtype)
     items = arguments_in(data)
     if not any(isinstance(item, Tensor) for item in items):
         return NotImplemented

@@ -66,8 +66,6 @@ def fallback(func: Any, *args: Any, **kwargs: Any) -> Any:
 Op.fallback = staticmethod(fallback)
 
 
-# On these torch.vmap gives other results than the loop, or ones that depend on the other lanes.
-@rule(*"as_strided as_strided_scatter as_strided_copy".split())
 def lane_by_lane(func: Any, *args: Any, **kwargs: Any) -> Any:
     return _by_loop(*_prepared(func, args, kwargs))
 

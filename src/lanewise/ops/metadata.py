@@ -54,7 +54,8 @@ def _of_data(func: Any, value: Batched, *args: Any, **kwargs: Any) -> Any:
 
 
 @rule(
-    *"data_ptr untyped_storage storage _typed_storage __dlpack__ set_ is_set_to as_strided_".split()
+    *"data_ptr untyped_storage storage _typed_storage __dlpack__ set_ is_set_to".split(),
+    *"as_strided as_strided_ as_strided_scatter as_strided_copy".split(),
 )
 def _of_memory(func: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     refuse_batching(f"{func.__name__} needs one lane's memory; use torch ops on the tensor instead")

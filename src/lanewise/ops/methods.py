@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from lanewise.core import primitives
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.dim import Dim
 from lanewise.core.dispatch import dispatch
 from lanewise.core.stand_in import StandIn
@@ -26,6 +27,8 @@ def _reduce(self: Tensor, protocol: int) -> tuple:
 
 def _deepcopy(self: Tensor, memo: dict) -> torch.Tensor:
     """The copy has the same dims: they are the loop's variables, not the tensor's contents."""
+    if memo.setdefault(("cell", id(self._cell)), self) is not self:
+        refuse_batching("deepcopy meets two views of one tensor; clone them, or copy their base")
     clone = self.detach().clone().requires_grad_(self.requires_grad)
     return memo.setdefault(id(self), clone)
 

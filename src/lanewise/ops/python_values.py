@@ -41,8 +41,8 @@ def _truth(func: Any, input: torch.Tensor) -> Any:
 
 @lowering("_is_all_true")
 def _validation(_: Any, valid: torch.Tensor) -> Any:
-    """``torch.distributions`` raises unless this holds, so a graph need not branch on it."""
-    if not current_scope().interpreter.recording:
+    """``torch.distributions`` raises unless this holds, so graphs and dims need not branch."""
+    if not (current_scope().interpreter.recording or (isinstance(valid, Tensor) and valid.dims)):
         return NotImplemented
     require(valid.all(), ValueError("a distribution got a value outside its constraints"))
     return True
@@ -86,7 +86,13 @@ def _to_numpy(func: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any
     # The array may be written to, and that must reach just this lane.
     go_lane_by_lane(value.dims, _NUMPY)
     with no_torch_function():
-        return func(agreed_value(value), *args, **kwargs)
+        array = func(agreed_value(value), *args, **kwargs)
+    if isinstance(tensor, Tensor) and tensor._cell.scope is not None and array.base is not None:
+        # It is the same in all lanes for now, and would move if they came to differ.
+        tensor._cell.pair(array)
+        if tensor._cell.home is not scope.lanes:
+            array.flags.writeable = False
+    return array
 
 
 @lowering("__format__")

@@ -15,10 +15,11 @@ from lanewise.core.dim import Dim
 from lanewise.core.interleaving import Interleaving
 from lanewise.core.lanes import roots_of
 from lanewise.core.primitives import order
+from lanewise.core.reach import Snapshot
 from lanewise.core.reading import released
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
-from lanewise.core.trees import check_depth, children_like, map_leaves, take_apart
+from lanewise.core.trees import LEAF_TYPES, check_depth, children_like, map_leaves, take_apart
 from lanewise.transforms.axes import map_results
 
 Rows = range | torch.Tensor
@@ -62,9 +63,11 @@ def piece_of(result: Any, rows: Rows, dim: Dim | None, out_dims: Any) -> Piece:
             return _Unmapped(map_leaves(lambda part: _unmapped(part, dim, path), leaf, reuse=True))
         if isinstance(leaf, Choice):
             leaf = leaf.as_tensor()
+        elif isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
+            leaf = torch.tensor(leaf.copy())
         tensor = leaf.tensor if isinstance(leaf, Number) else leaf
         if not isinstance(tensor, torch.Tensor):
-            return leaf
+            return _constant(leaf, dim, path)
         if not -tensor.ndim - 1 <= axis <= tensor.ndim:
             raise IndexError(
                 f"out_dims is {axis} for {path}, which has shape {tuple(tensor.shape)} in each "
@@ -79,11 +82,26 @@ def piece_of(result: Any, rows: Rows, dim: Dim | None, out_dims: Any) -> Piece:
 def _unmapped(leaf: Any, dim: Dim | None, path: str) -> Any:
     tensor = leaf.tensor if isinstance(leaf, Number) else leaf
     if not isinstance(tensor, Tensor):
-        return leaf
-    known = (*tensor._value.dims, *tensor._cell.value.dims)
-    if dim in set(roots_of(known)):
+        return _constant(leaf, dim, path)
+    if _varies(tensor, dim):
         raise _differs_by_lane(path)
     return released(leaf)
+
+
+def _varies(tensor: Tensor, dim: Dim | None) -> bool:
+    return dim in set(roots_of((*tensor._value.dims, *tensor._cell.value.dims)))
+
+
+def _constant(leaf: Any, dim: Dim | None, path: str) -> Any:
+    if type(leaf) not in LEAF_TYPES:
+        reached = Snapshot([leaf]).seen.values()
+        held = (x.tensor if isinstance(x, Number) else x for x in reached)
+        if any(isinstance(x, Tensor) and _varies(x, dim) for x in held):
+            raise TypeError(
+                f"{path} is a {type(leaf).__name__} that holds each lane's own tensors, which vmap "
+                "cannot stack; return them in a tuple, list, dict or dataclass"
+            )
+    return leaf
 
 
 def _differs_by_lane(path: str) -> ValueError:
@@ -149,9 +167,11 @@ class _Joiner:
             one, other = (
                 f"{_describe(options[k])} in lane {int(self._rows[k][0])}" for k in (first, second)
             )
+        remedy = "return the same structure and shapes in every lane, padding if need be"
+        if any(isinstance(options[k], int | float) for k in (first, second)):
+            remedy += "; a vmap stacks a number only if it differs, so return torch.as_tensor(n)"
         return RuntimeError(
-            f"{path} is {one} but {other}, so the results cannot be stacked; "
-            "return the same structure and shapes in every lane, padding if need be"
+            f"{path} is {one} but {other}, so the results cannot be stacked; {remedy}"
         )
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -137,7 +138,23 @@ def compare(left: Any, link: tuple[Callable[[Any, Any], Any], _Block], *rest: An
 
 def check_handler() -> None:
     """Starts each ``except`` block. Only a vmap can send some lanes there and not others."""
-    error = sys.exception()
+    _raise_if_of_some_lanes(sys.exception())
+
+
+@contextmanager
+def managed(manager: Any) -> Iterator[Any]:
+    """Stands for each context manager, which may swallow an exception as a handler does."""
+    swallowed = []
+    with manager as value:
+        try:
+            yield value
+        except Exception as error:
+            swallowed += [error] if is_of_some_lanes(error) else []
+            raise
+    _raise_if_of_some_lanes(swallowed.pop() if swallowed else None)
+
+
+def _raise_if_of_some_lanes(error: BaseException | None) -> None:
     if error is not None and is_of_some_lanes(error):
         error.add_note("Lanes of dims cannot take an except block apart; test first, or use vmap.")
         raise error

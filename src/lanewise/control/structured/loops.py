@@ -7,18 +7,23 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from types import CellType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from lanewise.control.numbers import Number, kind_of, number_of
+from lanewise.control.side_effects import refuse
 from lanewise.control.structured.branches import both, fork, may_differ, negated, truth
+from lanewise.control.structured.iterators import advances_unseen
 from lanewise.control.structured.rolling import LONGEST_UNROLLED, RecordedLoop
 from lanewise.control.structured.state import Cells, cells_of
 from lanewise.control.structured.stepping import COUNTER, Exit, SteppedLoop, Test, Verdict, settle
+from lanewise.core.agreement import regroup
 from lanewise.core.primitives import require
+from lanewise.core.reading import value_of
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import TensorLike
+from lanewise.core.torch_private import no_torch_function
 
 
 class LaneRange:
@@ -105,11 +110,25 @@ def each(
         else:
             settle(body(item))
         left = stopped()
-        if isinstance(left, Number) and not (is_named and iterator is items):
-            left = bool(interpreter.uniform(left.tensor))
+        if isinstance(left, Number):
+            known = interpreter.uniform(left.tensor)
+            if known is None and not advances_unseen(items, iterator, is_named):
+                _send_apart(left)
+            left = bool(known)
         if left:
             break
     return None
+
+
+def _send_apart(left: Number) -> NoReturn:
+    if not current_scope().interpreter.recording:
+        marks = value_of(left.tensor)
+        with no_torch_function():
+            regroup(marks, "lanes leave a loop over an iterator")
+    refuse(
+        "only some lanes leave a loop over a generator or a shared iterator, which would go on "
+        "for all of them; loop over a list of its items, or over a range"
+    )
 
 
 def _count(

@@ -174,9 +174,9 @@ class State:
     def _check_mergeable(self) -> None:
         if (container := self._outer.reshaped()) is not None:
             refuse(
-                f"a branch or loop that only some lanes take adds to or takes from a "
-                f"{type(container).__name__}, which all lanes share; create its entries "
-                "beforehand, or fill a tensor"
+                f"a branch or loop that only some lanes take adds to, takes from or writes to a "
+                f"{type(container).__name__}, which all lanes share; create the entries of a list "
+                "or dict beforehand, or fill a tensor"
             )
         for slot in self._outer.changed_slots():
             if slot not in self._merged:

@@ -194,7 +194,11 @@ class _Function:
                 return self._statement(check, needs) if __debug__ else []
             case ast.With():
                 body = self._body(node.body, needs.interrupted_by([]))
-                return [ast.With(list(map(visit, node.items)), body)]
+                items = [
+                    ast.withitem(runtime_call("managed", item.context_expr), item.optional_vars)
+                    for item in map(visit, node.items)
+                ]
+                return [ast.With(items, body)]
             case ast.Try() | ast.TryStar():
                 return [self._try(node, needs)]
             case ast.Match():
