@@ -82,6 +82,7 @@ def check(program, extra):
     batched, structured = lw.vmap(fn, IN_DIMS), lw.vmap(lw.structured(fn), IN_DIMS)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", lw.FallbackWarning)
+        warnings.filterwarnings("error", ".*fails only for a batch")  # which would hide a fault
         if not len(args[0]):
             for run in (structured, lw.compile(batched)):
                 result, _ = _outcome(run, args, True)  # every path may raise

@@ -137,6 +137,7 @@ def _outcome(fn, args, mapping, wrap, is_repeatable):
         mock.patch.object(fallback, "_by_torch_vmap", wraps=fallback._by_torch_vmap) as borrowed,
     ):
         warnings.simplefilter("always", lw.FallbackWarning)
+        warnings.filterwarnings("error", ".*fails only for a batch")  # which would hide a fault
         try:
             got = wrap(mapping(fn, lw.vmap))(*ours)
         except Exception as error:

@@ -161,7 +161,8 @@ def _fits(option: Any, lead: Any) -> bool:
         return option is lead or (
             (option.shape, option.dtype, option.device) == (lead.shape, lead.dtype, lead.device)
         )
-    if not isinstance(option, Number | float) and type(option) not in (bool, int):
+    is_float = isinstance(option, float) and isinstance(lead, torch.Tensor)
+    if not is_float and type(option) not in (Number, bool, int, float):
         return False
     target = lead.dtype if isinstance(lead, torch.Tensor) else torch.int64
     if isinstance(lead, torch.Tensor) and (

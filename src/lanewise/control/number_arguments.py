@@ -12,10 +12,14 @@ from lanewise.core import stand_in
 from lanewise.core.registry import Op
 from lanewise.core.stand_in import TensorLike
 from lanewise.core.trees import arguments_in, map_arguments
+from lanewise.ops.promotion import is_inexact
 
 _OPERATORS = (*stand_in.ARITHMETIC, *stand_in.BITWISE, "div")
 _COMPARISONS = frozenset(f"{wrap}{n}{wrap}" for n in stand_in.COMPARISONS for wrap in ("", "__"))
 _CLAMPS = frozenset({"clamp", "clip", "clamp_", "clip_"})
+_DIVISIONS = ("div", "divide", "truediv", "true_divide")
+_SCALINGS = frozenset({"mul", "multiply", *_DIVISIONS})
+_GIVING_FLOATS = frozenset({"copysign", "xlogy", *_DIVISIONS})
 _ELEMENTWISE = frozenset(
     {
         *(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i")),
@@ -81,6 +85,12 @@ def _elementwise(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, di
         tensors = [x for x in tensors if x.dtype != torch.bool] or tensors
     if not tensors:
         return _replacing(Number.as_tensor, (args, kwargs))
+    is_exact = not any(map(is_inexact, (x.dtype for x in tensors)))
+    if is_exact and _bare(op) in _GIVING_FLOATS and not kwargs.get("rounding_mode"):
+        # The number may lie outside a narrow type.
+        return _replacing(
+            lambda n: n.tensor.to(tensors[0].device, torch.get_default_dtype()), (args, kwargs)
+        )
     args, kwargs = _replacing(lambda number: number.beside(*tensors), (args, kwargs))
     if op.name in _CLAMPS:  # torch takes two numbers or two tensors
 
@@ -93,14 +103,30 @@ def _elementwise(op: Op, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, di
     return args, kwargs
 
 
+def _bare(op: Op) -> str:
+    """The name without the marks of an operator, or of its reflected and in-place forms."""
+    name = op.name.strip("_")
+    return name[1:] if op.name.startswith("__") and name[1:] in _OPERATORS else name
+
+
+def _is_scaling_a_half(op: Op, args: tuple, kwargs: dict[str, Any]) -> bool:
+    is_scaling = _bare(op) in _SCALINGS and len(args) == 2 and not kwargs
+    return is_scaling and getattr(args[0], "dtype", None) in (torch.float16, torch.bfloat16)
+
+
 def _lower(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if _is_scaling_a_half(op, args, kwargs):  # torch does not round the number to a half first
+        scaled = func(args[0].float(), args[1])
+        return args[0].copy_(scaled) if op.writes else scaled.to(args[0].dtype)
     if op.name in _ELEMENTWISE:
         args, kwargs = _elementwise(op, args, kwargs)
     elif op.name in ("__getitem__", "__setitem__"):
         args = (args[0], _index_of(args[1]), *_replacing(_held, args[2:]))
     elif op.name in _DATA:
         is_typed = kwargs.get("dtype") or op.name == "new_tensor" or len(args) > 1
-        args = _replacing(_held if is_typed else Number.as_tensor, args)
+        dtypes = [getattr(x, "dtype", None) for x in arguments_in(args)]
+        is_wide = any(str(dtype).endswith(("float64", "complex128")) for dtype in dtypes)
+        args = _replacing(_held if is_typed or is_wide else Number.as_tensor, args)
         if op.name != "new_tensor":
             if op.name == "scalar_tensor" and not is_typed:
                 kwargs = {**kwargs, "dtype": torch.get_default_dtype()}

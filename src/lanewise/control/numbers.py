@@ -13,6 +13,7 @@ from lanewise.core import stand_in
 from lanewise.core.primitives import require
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import StandIn, TensorLike, python_operator
+from lanewise.core.trees import replacing
 from lanewise.ops.promotion import default_dtype_of, python_type_of, result_dtype
 
 DTYPE_OF = {bool: torch.bool, int: torch.int64, float: torch.float64}
@@ -77,6 +78,14 @@ class Number(StandIn):
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         return np.array(self.agreed(), *args)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
+        return self.__array_function__(getattr(ufunc, method), (), args, kwargs)
+
+    def __array_function__(self, func: Any, types: Any, args: tuple, kwargs: dict) -> Any:
+        """A Python number yields to an array's dtype, which a 0-d array would not."""
+        args, kwargs = replacing({Number}, Number.agreed, (args, kwargs))
+        return getattr(func, "_implementation", func)(*args, **kwargs)
 
     def __hash__(self) -> int:
         return hash(self.agreed())
@@ -212,14 +221,28 @@ def _arithmetic(name: str, left: Any, right: Any) -> Any:
     return Number(python_operator(name)(*held_as(kind, left, right)))
 
 
+def _computes_as_a_builtin(value: Any, name: str) -> bool:
+    """NumPy's floats and flags are subclasses with arithmetic of their own."""
+    if type(value) in DTYPE_OF:
+        return True
+    kind, method = int if isinstance(value, int) else float, f"__{name}__"
+    return isinstance(value, kind) and getattr(type(value), method, 0) is getattr(kind, method, 0)
+
+
 def _binary(name: str, *, reflected: bool = False) -> Callable[[Number, Any], Any]:
     def method(self: Number, other: Any) -> Any:
         if isinstance(other, TensorLike):
             other = other.as_tensor(self.tensor.device)
         own: Any = self
-        if isinstance(other, Number | int | float):
+        if isinstance(other, Number) or _computes_as_a_builtin(other, name):
             return _arithmetic(name, other, own) if reflected else _arithmetic(name, own, other)
         if isinstance(other, torch.Tensor):
+            if name in ("mul", "truediv"):  # their operands depend on the op
+                return self._dispatch(
+                    getattr(torch.Tensor, f"__{'' if reflected else 'r'}{name}__"),
+                    (other, self),
+                    {},
+                )
             if name in stand_in.COMPARISONS and not other.dtype.is_floating_point:
                 other = other if other.is_complex() else other.long()
             own = self.beside(other)

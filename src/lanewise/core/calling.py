@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lanewise.core.agreement import go_lane_by_lane
+from lanewise.core.agreement import go_lane_by_lane, refuse_batching
 from lanewise.core.batched import Batched, as_batched, dims_of, same_dims
 from lanewise.core.cell import BASE, Cell, View
 from lanewise.core.draws import check_repeatable, dims_drawn_along, remembered
@@ -167,7 +167,7 @@ def _call_writing(op: Op, func: Any, args: tuple, kwargs: dict[str, Any], scope:
         args, kwargs = (kwargs[first],), {key: kwargs[key] for key in rest}
     target, others = args[0], (args[1:], kwargs)
     if not isinstance(target, torch.Tensor):
-        raise TypeError(f"{op.name} writes to several tensors at once; write to each by itself")
+        refuse_batching(f"{op.name} writes to several tensors at once; write to each by itself")
     operands = _Operands(scope.lanes)
     varying = dims_of(arguments_in(map_arguments(operands.unwrap, others)))
     outcome = None

@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from lanewise.core import stand_in
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.aten_door import belongs_to_transform, leave_to_the_loop, step_aside
 from lanewise.core.composites import opened
 from lanewise.core.registry import Op, known_op, op_of
@@ -21,6 +22,7 @@ from lanewise.core.torch_private import (
     count_function_modes,
     function_modes,
     functorch_level,
+    overrides_functions,
     sets_default_device,
     transforms_are_running,
 )
@@ -30,6 +32,7 @@ _all_ordinary = frozenset(
     {Tensor, torch.Tensor, torch.nn.Parameter, int, float, bool, type(None)}
 ).issuperset
 _NO_MODE = nullcontext()
+_ACCUMULATING_IN_OUT = frozenset("sum nansum mean prod cumsum cumprod".split())
 
 
 def dispatch(func: Any, args: tuple, kwargs: dict[str, Any], mode: Any = _NO_MODE) -> Any:
@@ -44,6 +47,7 @@ def dispatch(func: Any, args: tuple, kwargs: dict[str, Any], mode: Any = _NO_MOD
         if (result := op.shortcut(scope, func, args)) is not None:
             return result
     if op.lower or kwargs or type(func) is FunctionType or not _all_ordinary(map(type, args)):
+        kwargs = kwargs.copy() if "out" in kwargs else kwargs
         with mode:
             result = _lowered(op, func, args, kwargs)
         if result is not NotImplemented:
@@ -57,12 +61,15 @@ Tensor._dispatch = StandIn._dispatch = staticmethod(dispatch)
 def _lowered(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     if op.primitive:
         return NotImplemented
-    if stand_ins := [arg for arg in arguments_in((args, kwargs)) if isinstance(arg, StandIn)]:
-        for kind, lower in reversed(stand_in.lowerings):
-            if any(isinstance(arg, kind) for arg in stand_ins):
-                return lower(op, func, args, kwargs)
-    if kwargs.get("out") is not None:
-        return _into(func, args, kwargs)
+    leaves = arguments_in((args, kwargs))
+    if not _all_ordinary(map(type, leaves)):
+        if stand_ins := [arg for arg in leaves if isinstance(arg, StandIn)]:
+            for kind, lower in reversed(stand_in.lowerings):
+                if any(isinstance(arg, kind) for arg in stand_ins):
+                    return lower(op, func, args, kwargs)
+        _check_subclasses(leaves)
+    if (out := kwargs.pop("out", None)) is not None:  # rules do not take it, not even as None
+        return _into(out, op, func, args, kwargs)
     if kwargs.get("requires_grad") and not op.writes:
         return func(*args, **{**kwargs, "requires_grad": False}).requires_grad_()
     if kwargs.get("inplace"):
@@ -75,9 +82,21 @@ def _lowered(op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     return NotImplemented
 
 
-def _into(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
-    out = kwargs["out"]
-    result = func(*args, **{key: arg for key, arg in kwargs.items() if key != "out"})
+def _check_subclasses(leaves: list[Any]) -> None:
+    """Rules run with torch functions off, so a subclass would not see its calls."""
+    for leaf in leaves:
+        is_foreign = isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor)
+        if is_foreign and overrides_functions(type(leaf)):
+            if current_scope().lane_dims() or any(type(x) is Tensor and x.dims for x in leaves):
+                refuse_batching(
+                    f"a {type(leaf).__name__} has its own __torch_function__; use a plain tensor"
+                )
+
+
+def _into(out: Any, op: Op, func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
+    if op.name in _ACCUMULATING_IN_OUT and kwargs.get("dtype") is None:
+        kwargs["dtype"] = out.dtype
+    result = func(*args, **kwargs)
     for target, value in zip(arguments_in(out), arguments_in(result), strict=True):
         if not torch.can_cast(value.dtype, target.dtype):
             raise RuntimeError(f"a result of {value.dtype} cannot go to an out of {target.dtype}")

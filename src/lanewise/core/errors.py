@@ -14,6 +14,7 @@ _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _HELPERS = [
     os.path.join(sysconfig.get_path("stdlib"), f) for f in ("contextlib.py", "functools.py")
 ]
+_NOT_THE_USERS = (_OUR_FOLDER, _TORCH_FOLDER, *_HELPERS)
 
 
 class DimensionBindError(Exception):
@@ -56,12 +57,14 @@ class Source(NamedTuple):
         return f"{self.filename}:{self.line}"
 
 
+def is_users_file(filename: str) -> bool:
+    return not filename.startswith(_NOT_THE_USERS)
+
+
 def user_line() -> Source:
     """The innermost line on the stack that belongs to neither Lanewise nor torch."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(
-        (_OUR_FOLDER, _TORCH_FOLDER, *_HELPERS)
-    ):
+    while frame.f_back and frame.f_code.co_filename.startswith(_NOT_THE_USERS):
         frame = frame.f_back
     return Source(frame.f_code.co_filename, frame.f_lineno)
 

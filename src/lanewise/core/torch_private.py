@@ -36,6 +36,19 @@ def shares_storage(one: torch.Tensor, other: torch.Tensor) -> bool:
     return _is_alias_of(one, other)
 
 
+def may_write(func: Any) -> bool:
+    """Whether an operator's schema says so. Of ATen's packets, most have an overload with out=."""
+    if isinstance(func, torch._ops.OpOverloadPacket) and func.__module__ != "torch._ops.aten":
+        return any(may_write(getattr(func, name)) for name in func.overloads())
+    return isinstance(func, torch._ops.OpOverload) and func._schema.is_mutable
+
+
+def overrides_functions(kind: type) -> bool:
+    """Whether a tensor subclass has its own ``__torch_function__``."""
+    found = next(vars(k)[name] for k in kind.__mro__ if (name := "__torch_function__") in vars(k))
+    return found not in (vars(torch.Tensor)[name], torch._C._disabled_torch_function_impl)
+
+
 def write_count(tensor: torch.Tensor) -> int:
     """Grows with each write to the tensor or an alias. Inference tensors keep no count."""
     if transforms_are_running():

@@ -29,8 +29,8 @@ from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import shares_storage
 
 ALIASED = (
-    "this write goes to a tensor that, after a branch or loop, is the same as another tensor in "
-    "only some lanes; clone one of them first, or compute a new tensor instead of writing"
+    "this write goes to a tensor that, after a branch, a loop or requires_grad_, is the same as "
+    "another in only some lanes; clone one of them first, or compute a new tensor instead"
 )
 _SHARED_WITH_NUMPY = (
     "this write goes to a tensor that shares its memory with a NumPy array; copy the array"

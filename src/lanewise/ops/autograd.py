@@ -13,10 +13,16 @@ from lanewise.core.dim import Dim
 from lanewise.core.errors import Untraceable
 from lanewise.core.lanes import roots_of
 from lanewise.core.reading import narrowed, read, tensor_of, value_of
-from lanewise.core.registry import lowering, op_of
+from lanewise.core.registry import lowering, op_of, rule
 from lanewise.core.scope import current_scope
 from lanewise.core.tensor import Tensor, make_tensor
-from lanewise.core.torch_private import is_wrapped, no_torch_function, unwrapped, vmap_without_loops
+from lanewise.core.torch_private import (
+    is_wrapped,
+    no_torch_function,
+    shares_storage,
+    unwrapped,
+    vmap_without_loops,
+)
 from lanewise.ops.layout import folded, unfolded
 from lanewise.ops.products import Product
 
@@ -69,7 +75,14 @@ def _function_under_a_transform(func: Any, *args: Any) -> Any:
 
 @lowering("data")
 def _data(_: Any, tensor: torch.Tensor) -> Any:
-    return tensor.detach() if isinstance(tensor, Tensor) else NotImplemented
+    is_traced = isinstance(tensor, Tensor) and current_scope().interpreter.recording
+    return tensor.detach() if is_traced else NotImplemented
+
+
+@rule("data")
+def _untracked(_: Any, value: Batched) -> Batched:
+    """Unlike ``detach``, it hides writes from autograd's check of saved tensors."""
+    return Batched(value.data.data, value.dims)
 
 
 @lowering("data=")
@@ -89,7 +102,10 @@ def _set_requires_grad(func: Any, tensor: torch.Tensor, requires_grad: bool = Tr
             leaf = data.data.detach()
             leaf = leaf if len(data.dims) == len(value.dims) else leaf.contiguous()
             value = Batched(leaf.requires_grad_(requires_grad), data.dims)
-            tensor._become(make_tensor(value, Cell(value, scope), (), scope.lanes))
+            cell = Cell(value, scope)
+            if not shares_storage(leaf, tensor._cell.value.data):
+                cell.entangle(tensor._cell)
+            tensor._become(make_tensor(value, cell, (), scope.lanes))
     elif not isinstance(tensor, Tensor):
         with no_torch_function():
             tensor.requires_grad_(requires_grad)

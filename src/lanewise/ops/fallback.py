@@ -6,19 +6,24 @@ from typing import Any
 
 import torch
 
-from lanewise.core.agreement import agreed_value, regroup
+from lanewise.core.agreement import agreed_value, refuse_batching, regroup
 from lanewise.core.batched import Batched, dims_of
 from lanewise.core.dim import Dim
 from lanewise.core.errors import warn_fallback
 from lanewise.core.lanes import roots_of
 from lanewise.core.reading import run_rule
 from lanewise.core.registry import Op, op_of, rule
-from lanewise.core.torch_private import shares_storage, vmap_without_loops
+from lanewise.core.torch_private import may_write, shares_storage, vmap_without_loops
 from lanewise.core.trees import arguments_in, map_arguments
 from lanewise.ops.layout import labelled, sizes_of
 from lanewise.ops.promotion import is_inexact
 
 Dims = tuple[Dim, ...]
+
+# They update statistics in place, which their names do not say.
+_UPDATING = """native_batch_norm _native_batch_norm_legit batch_norm_update_stats cudnn_batch_norm
+    _batch_norm_impl_index fused_moving_avg_obs_fake_quant
+    _fused_moving_avg_obs_fq_helper""".split()
 
 
 class _Call:
@@ -52,6 +57,8 @@ def fallback(func: Any, *args: Any, **kwargs: Any) -> Any:
     call, dims, sharing = _prepared(func, args, kwargs)
     if not dims:
         return call(())
+    if not call.op.writes and (may_write(func) or call.op.name in _UPDATING):
+        refuse_batching(f"{call.op.name} writes to some of its arguments; have it return them")
     try:
         result = _by_torch_vmap(call, dims, sharing)
     except (RuntimeError, TypeError, ValueError, LookupError, AssertionError):
@@ -175,7 +182,7 @@ def _by_loop(call: _Call, dims: Dims, sharing: set[Dim]) -> Any:
         if not isinstance(first, torch.Tensor):
             return first
         if first.layout is not torch.strided:
-            raise RuntimeError(f"{call.op.name} gives a sparse tensor, which cannot have lanes")
+            refuse_batching(f"{call.op.name} gives a sparse tensor, which cannot have lanes", dims)
         return Batched(torch.stack(column).unflatten(0, sizes), dims)
 
     return map_arguments(stacked, results[0])

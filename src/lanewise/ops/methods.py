@@ -1,5 +1,6 @@
 """Methods of Tensor that torch lacks, or that are called too often to go the long way round."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ def _restored(data: torch.Tensor, dims: tuple[Dim, ...]) -> torch.Tensor:
 def _reduce(self: Tensor, protocol: int) -> tuple:
     data = primitives.order(self, self.dims)
     if isinstance(data, Tensor):
-        raise RuntimeError("a tensor cannot be pickled inside a vmap or branch; return it first")
+        refuse_batching("a tensor cannot be pickled inside a vmap or branch; return it first")
     return _restored, (data.detach().requires_grad_(data.requires_grad), self.dims)
 
 
@@ -30,7 +31,9 @@ def _deepcopy(self: Tensor, memo: dict) -> torch.Tensor:
     if memo.setdefault(("cell", id(self._cell)), self) is not self:
         refuse_batching("deepcopy meets two views of one tensor; clone them, or copy their base")
     clone = self.detach().clone().requires_grad_(self.requires_grad)
-    return memo.setdefault(id(self), clone)
+    memo[id(self)] = clone
+    vars(clone).update(copy.deepcopy(vars(self), memo))
+    return clone
 
 
 def _direct(func: Callable[..., Any]) -> Callable[..., Any]:

@@ -5,9 +5,12 @@ from typing import Any
 
 import torch
 
+from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched
 from lanewise.core.cell import Cell
+from lanewise.core.dim import Dim
 from lanewise.core.errors import Untraceable
+from lanewise.core.lanes import roots_of
 from lanewise.core.reading import value_of
 from lanewise.core.registry import lowering, rule
 from lanewise.core.scope import current_scope
@@ -112,7 +115,10 @@ def _track(
     apart = [
         d for d in dict.fromkeys((*scope.lane_dims(), *value.dims)) if d not in set(target.dims)
     ]
-    if not apart:
+    owners = [_is_made_for_each(running, dim) for dim in roots_of(apart)]
+    if any(owners) and not all(owners):
+        refuse_batching("running statistics belong to outer lanes but are shared by inner ones")
+    if all(owners):
         with torch.no_grad():
             running.lerp_(statistic.to(running.dtype), momentum)
         return 1
@@ -128,6 +134,11 @@ def _track(
         kept = 1 - shares.sum()
     _change_once(running, lambda data: data.mul_(kept).add_(taken_in))
     return count
+
+
+def _is_made_for_each(tensor: torch.Tensor, dim: Dim) -> bool:
+    scope = tensor._cell.scope if isinstance(tensor, Tensor) else None
+    return scope is not None and (dim._frame in scope.frames or scope.repeats_along(dim))
 
 
 def _change_once(shared: torch.Tensor, change: Callable[[torch.Tensor], Any]) -> None:

@@ -113,6 +113,28 @@ def _broadcast_tensors(_: Any, *args: Any) -> Any:
     return tuple(x.expand(shape) for x in tensors)
 
 
+@lowering("atleast_1d", "atleast_2d", "atleast_3d")
+def _each_by_itself(func: Any, *args: Any) -> Any:
+    """Each result is a view of one input, and must not gain the dims of the others."""
+    tensors = listed(args, {})
+    return tuple(map(func, tensors)) if len(tensors) > 1 else NotImplemented
+
+
+@lowering("meshgrid")
+def _meshgrid(_: Any, *args: Any, indexing: str | None = None) -> Any:
+    tensors = listed(args, {})
+    is_valid = len({x.dtype for x in tensors}) == 1 and all(x.ndim < 2 for x in tensors)
+    if not is_valid or indexing not in (None, "ij", "xy"):
+        return NotImplemented
+    axes = list(range(len(tensors)))
+    axes[:2] = axes[1::-1] if indexing == "xy" else axes[:2]
+    shape = [tensors[axis].numel() for axis in axes]
+    return tuple(
+        x.view([size if k == axis else 1 for k, size in enumerate(shape)]).expand(shape)
+        for x, axis in zip(tensors, axes, strict=True)
+    )
+
+
 @rule("repeat", fresh=True)
 def _repeat(_: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
     times = listed(args, kwargs)

@@ -29,6 +29,7 @@ from lanewise.core.torch_private import no_torch_function, shares_storage
 from lanewise.core.trees import replacing
 from lanewise.transforms.axes import Inputs
 from lanewise.transforms.generators import Generators
+from lanewise.transforms.second_opinion import complaint_about, is_in_doubt
 from lanewise.transforms.stacking import Piece, Rows, listed_rows, piece_of
 
 # Regrouping is quiet up to ``QUIET_RUNS`` groups that are smaller.
@@ -59,6 +60,7 @@ class Regrouping:
         self._pending: list[_Group] = []
         self._runs = self._abandoned = self._small_groups = 0
         self._warned = False
+        self._complaint: tuple[str, Source] | None = None  # once one lane has got through
         self._seconds_batched = self._seconds_alone = 0.0
         self._lanes_alone = 0
 
@@ -103,6 +105,9 @@ class Regrouping:
         try:
             if group.alone:
                 piece = self._run_alone(group)
+                if self._complaint is not None:
+                    reason, source = self._complaint
+                    self._warn(f"vmap runs one lane at a time: {reason}", source)
                 self._lanes_alone += 1
                 self._seconds_alone += perf_counter() - start
                 return piece
@@ -136,10 +141,12 @@ class Regrouping:
             if not isinstance(rows, range):
                 written = [k for k, t in enumerate(bound) if t._cell.version != versions[k]]
                 self._write_back(written, parts, rows, frame)
-        except (Exception, Divergence):
+        except (Exception, Divergence) as error:
             # Whatever a bare ``except`` made of the signal, the frame still has it.
             if frame.divergence is None:
-                raise
+                if not self._leaves_to_the_loop(error, group, frame):
+                    raise
+                return None
         if frame.divergence is None:
             return piece_of(result, rows, frame.dim, self._out_dims)
         for outer in current_scope().frames:
@@ -149,6 +156,22 @@ class Regrouping:
         switch_back(self._switches)
         self._split(group, frame, frame.divergence)
         return None
+
+    def _leaves_to_the_loop(self, error: BaseException, group: _Group, frame: Frame) -> bool:
+        scope = current_scope()
+        # Other draws might not raise, and so hide what the loop would show.
+        is_repeatable = not (frame.draws or group.replay or scope.interpreter.recording)
+        if not (is_repeatable and isinstance(error, Exception) and is_in_doubt(error)):
+            return False
+        if any(outer.divergence is not None for outer in scope.frames):
+            return False
+        frame.undo()
+        switch_back(self._switches)
+        self._complaint = complaint_about(error)
+        with no_torch_function():
+            for row in _singles(listed_rows(group.rows)):
+                heapq.heappush(self._pending, _Group(int(row), row, alone=True))
+        return True
 
     def _part(self, tensor: torch.Tensor, rows: Rows) -> torch.Tensor:
         if not isinstance(rows, range):

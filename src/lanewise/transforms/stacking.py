@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,14 @@ from lanewise.core.reach import Snapshot
 from lanewise.core.reading import released
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import no_torch_function
-from lanewise.core.trees import LEAF_TYPES, check_depth, children_like, map_leaves, take_apart
+from lanewise.core.trees import (
+    LEAF_TYPES,
+    check_depth,
+    children_like,
+    leaves,
+    map_leaves,
+    take_apart,
+)
 from lanewise.transforms.axes import map_results
 
 Rows = range | torch.Tensor
@@ -108,14 +116,29 @@ def _differs_by_lane(path: str) -> ValueError:
     return ValueError(f"out_dims is None for {path}, but it differs by lane; give it an axis")
 
 
-def joined(pieces: Sequence[Piece]) -> Any:
-    """The tree for all lanes. The rows of the pieces cover the batch."""
-    return _Joiner([piece.rows for piece in pieces]).join([p.tree for p in pieces], "result", 0)
+# For the running vmap: the sizes of those within it that gave a number which their lanes agreed on.
+_unstacked: ContextVar[set[int] | None] = ContextVar("lanewise unstacked sizes", default=None)
+
+
+def joined(run: Callable[[], Sequence[Piece]]) -> Any:
+    """The tree for all lanes, from pieces whose rows cover the batch."""
+    inner: set[int] = set()
+    token = _unstacked.set(inner)
+    try:
+        pieces = run()
+    finally:
+        _unstacked.reset(token)
+    rows = [piece.rows for piece in pieces]
+    tree = _Joiner(rows, inner).join([piece.tree for piece in pieces], "result", 0)
+    outer = _unstacked.get()
+    if outer is not None and (inner or any(isinstance(x, int | float) for x in leaves(tree))):
+        outer.update(inner, [sum(map(len, rows))])
+    return tree
 
 
 class _Joiner:
-    def __init__(self, rows: list[Rows]) -> None:
-        self._rows = rows
+    def __init__(self, rows: list[Rows], unstacked: set[int]) -> None:
+        self._rows, self._unstacked = rows, unstacked
         self._interleaved: Interleaving | None = None
         if not all(isinstance(part, range) for part in rows):
             with no_torch_function():
@@ -155,6 +178,11 @@ class _Joiner:
         tensors: list[Any] = [
             _as_stack(*pair, lead) for pair in zip(options, self._rows, strict=True)
         ]
+        if lead and lead.tensor.ndim > 1 and self._unstacked.issuperset(lead.tensor.shape[1:]):
+            tensors = [
+                _spread(tensor, lead) if isinstance(option, int | float) else tensor
+                for option, tensor in zip(options, tensors, strict=True)
+            ]
         for number, tensor in enumerate(tensors):
             if tensor is None or tensors[0] is None or tensor.shape[1:] != tensors[0].shape[1:]:
                 other = number or next(k for k, o in enumerate(options) if not _same(model, o))
@@ -196,6 +224,12 @@ def _as_stack(option: Any, rows: Rows, lead: _Stacked | None) -> torch.Tensor | 
     if weak and lead and not lead.weak and torch.can_cast(tensor.dtype, lead.tensor.dtype):
         return tensor.to(lead.tensor.dtype)
     return tensor
+
+
+def _spread(numbers: torch.Tensor, lead: _Stacked) -> torch.Tensor:
+    """Over the lanes of the inner vmaps, which agreed here and did not elsewhere."""
+    shape = lead.tensor.shape[1:]
+    return numbers.view(-1, *[1] * len(shape)).expand(-1, *shape)
 
 
 def _describe(option: Any) -> str:

@@ -28,6 +28,7 @@ from lanewise.core.trees import replacing
 MAX_CHOICES = 256
 
 _SEQUENCES = (list, tuple, torch.nn.ModuleList, torch.nn.ParameterList)
+_TAKING_SIZES = frozenset("zeros ones empty rand randn new_zeros new_ones new_empty".split())
 
 # For a number: the positions that it stands for, by the length of the sequence and the scope.
 _positions: WeakKeyDictionary[Any, tuple[int, Any, torch.Tensor]] = WeakKeyDictionary()
@@ -39,6 +40,8 @@ def callee(fn: Any) -> Any:
             return partial(_item, fn.__self__)  # type: ignore[union-attr,arg-type]
         if type(getattr(fn, "__self__", None)) is torch.Generator:
             return partial(_on_plain_numbers, fn)
+        if fn.__name__ in _TAKING_SIZES:
+            return partial(_with_sizes, fn)
         return _REPLACED.get(fn, fn)
     return fn if isinstance(fn, Choice) else prepared(fn, libraries=False)
 
@@ -139,6 +142,13 @@ def _extreme(original: Callable[..., Any], beats: Callable[[Any, Any], Any]) -> 
 def _on_plain_numbers(fn: Any, *args: Any, **kwargs: Any) -> Any:
     """For a function that takes none but Python's own."""
     args, kwargs = replacing({Number}, Number.agreed, (args, kwargs))
+    return fn(*args, **kwargs)
+
+
+def _with_sizes(fn: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch's parser turns down sizes that start with a stand-in before it asks us."""
+    if len(args) > 1 and isinstance(args[0], Number):
+        args = (args[0].agreed(), *args[1:])
     return fn(*args, **kwargs)
 
 
