@@ -4,6 +4,9 @@ import os
 import pickle
 import sys
 import types
+import weakref
+from contextvars import ContextVar
+from types import MappingProxyType
 
 import numpy as np
 import pytest
@@ -298,3 +301,30 @@ def test_distributions_validate_inside_a_kernel():
     assert_same(compiled(scales), density(scales))
     with pytest.raises(ValueError, match="scale"):
         compiled(scales - 1.5)
+
+
+def test_state_that_is_read_indirectly_is_never_stale():
+    class Settings:
+        scale = 1.0
+
+    settings, table, variable = Settings(), {"scale": 1.0}, ContextVar("scale", default=1.0)
+    reference, proxy, members = weakref.ref(settings), weakref.proxy(settings), weakref.WeakSet()
+    values, view, look_up = table.values(), MappingProxyType(table), table.get
+    weight = torch.ones(())
+    weight.scale = 1.0
+    members.add(settings)
+    functions = [
+        lambda x: x * reference().scale,
+        lambda x: x * proxy.scale,
+        lambda x: x * next(iter(members)).scale,
+        lambda x: x * sum(values),
+        lambda x: x * view["scale"],
+        lambda x: x * look_up("scale"),
+        lambda x: x * variable.get(),
+        lambda x: x * weight.scale,
+    ]
+    compiled, x = [lw.compile(lw.vmap(fn)) for fn in functions], torch.ones(2)
+    assert [fn(x).tolist() for fn in compiled] == [[1, 1]] * len(functions)
+    settings.scale = table["scale"] = weight.scale = 5.0
+    variable.set(5.0)
+    assert [fn(x).tolist() for fn in compiled] == [[5, 5]] * len(functions)

@@ -44,7 +44,7 @@ def _source(rng, example):
             if rng.random() < 0.25:
                 lines.append("if k % 3 > 0:")
                 indent = "    "
-    lines += [f"{indent}y.add_(100)", f"return [{', '.join(f'{name} * 1' for name in kept)}]"]
+    lines += [f"{indent}y.mul_(3)", f"return [{', '.join(f'{name} * 1' for name in kept)}]"]
     return "def program(x, k):\n" + "".join(f"    {line}\n" for line in lines)
 
 
@@ -52,7 +52,7 @@ def _source(rng, example):
 @pytest.mark.parametrize("seed", range(PROGRAMS))
 def test_a_write_reaches_what_it_does_in_the_loop(seed):
     rng = random.Random(seed)
-    x, k, in_dims = torch.arange(256.0).view(4, 4, 4, 4), torch.arange(4), (rng.randrange(4), 0)
+    x, k, in_dims = torch.arange(1.0, 257).view(4, 4, 4, 4), torch.arange(4), (rng.randrange(4), 0)
     source = _source(rng, x.select(in_dims[0], 0))
     fn = Program(source, (x, k)).function
     print(source)
@@ -60,3 +60,11 @@ def test_a_write_reaches_what_it_does_in_the_loop(seed):
     batched = lw.vmap(fn, in_dims)
     for run in (batched, lw.vmap(lw.structured(fn), in_dims), lw.compile(batched)):
         assert_same(run(x.clone(), k), want)
+    if "detach" not in source:
+
+        def loss(x, k):
+            parts = fn(x * 1, k)
+            return sum((y * y * torch.arange(y.numel()).view(y.shape).cos()).sum() for y in parts)
+
+        each = torch.func.grad(loss)
+        assert_same(lw.vmap(each, in_dims)(x.double(), k), loop(each, in_dims)(x.double(), k))

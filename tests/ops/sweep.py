@@ -59,7 +59,8 @@ def _tensors_of(sample):
 
 def _batches(op, dtype, most, rng):
     """Each sample, with its tensors stacked over other draws of the same sample."""
-    tracks = op.supports_autograd and dtype.is_floating_point
+    # Torch's gradient of as_strided_scatter depends on where the cotangent lies in its storage.
+    tracks = op.supports_autograd and dtype.is_floating_point and op.name != "as_strided_scatter"
     draws = [list(op.sample_inputs("cpu", dtype, tracks, set_seed=False)) for _ in range(LANES)]
     rows = list(zip(*draws, strict=False))
     for row in rng.sample(rows, min(most, len(rows))):

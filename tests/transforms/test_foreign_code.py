@@ -179,3 +179,28 @@ def test_a_number_is_stacked_over_inner_lanes_that_happen_to_agree():
     assert_same(lw.vmap(count)(signs), (signs > 0).long())
     with pytest.raises(RuntimeError, match="cannot be stacked"):
         lw.vmap(lambda x: x if x[1] > 0 else 0)(signs[0])
+
+
+def zeroes_an_element(x):
+    y = x * 1
+    row = y[1]
+    y[0, 2] = 0
+    y[:, 1:].mul_(3)
+    return y.square().sum() + row.sum()
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_torch_func_follows_writes_through_views(axis):
+    each = torch.func.grad(zeroes_an_element)
+    assert_equals_loop(lw.vmap(each, axis), each, (torch.randn(4, 4, 4),), axis)
+
+
+def test_running_statistics_under_torch_func_belong_to_each_lane():
+    def loss(x):
+        norm = nn.BatchNorm1d(3)
+        norm(x)
+        return norm.eval()(x).sum()
+
+    each = torch.func.grad(loss)
+    with pytest.warns(lw.FallbackWarning, match="running statistics"):
+        assert_equals_loop(lw.vmap(each), each, (torch.randn(4, 2, 3),))

@@ -80,6 +80,12 @@ def test_a_write_reaches_all_that_shares_its_memory(mode, program):
     assert_equals_loop(mode(program), program, (torch.randn(8, 4),))
 
 
+def test_a_write_reaches_a_mapped_array_that_runs_backwards():
+    array = np.arange(6.0).reshape(3, 2)
+    lw.vmap(lambda x: x[0].add_(x[1]))(array[::-1])
+    assert array.tolist() == [[1, 1], [5, 3], [9, 5]]
+
+
 def test_an_older_tensor_is_still_refused_as_shared():
     total = torch.Tensor([0, 0])
     with pytest.raises(RuntimeError, match="all lanes of the vmap share"):

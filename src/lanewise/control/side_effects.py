@@ -55,6 +55,8 @@ class SideEffects:
             what = repr(next((slot.label for slot in snapshot.changed_slots()), "a key"))
         else:
             what = f"a {type(container).__name__}"
+            if isinstance(container, dict):
+                what += " or an object's attributes"
         snapshot.restore()
         return (
             f"a branch or loop that only some lanes take changes {what}, which all lanes share; "

@@ -14,9 +14,11 @@ from lanewise.core.agreement import refuse_batching
 from lanewise.core.batched import Batched
 from lanewise.core.composites import opened
 from lanewise.core.errors import Untraceable
+from lanewise.core.reading import tensor_of
 from lanewise.core.registry import Op, op_of
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import StandIn
+from lanewise.core.strides import is_dense, stride_order
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import (
     above_autograd,
@@ -28,6 +30,7 @@ from lanewise.core.torch_private import (
 )
 from lanewise.core.trees import arguments_in, map_arguments
 
+_NORMS = ("aten.native_batch_norm", "aten.cudnn_batch_norm")
 _REMEDY = "use lw.grad and its family, which batch such code"
 # A call comes back below the outer transform too, which would then not see it.
 _BETWEEN_TWO = f"lanes lie between two torch.func transforms; {_REMEDY}"
@@ -89,12 +92,49 @@ def dispatch_aten(func: Any, args: tuple, kwargs: dict[str, Any]) -> Any:
     with above_autograd(), no_torch_function():
         if any(map(_holds_a_wrapper, arguments_in((args, kwargs)))):
             refuse_batching(_BETWEEN_TWO)
+        if op.name in _NORMS and args[5] and args[3] is not None:
+            leave_to_the_loop("running statistics are updated")
         if op.writes and not isinstance(args[0], Tensor):
             leave_to_the_loop("lanes write to a new tensor")
         result = op.lower(func, *args, **kwargs) if op.lower else NotImplemented
         if result is NotImplemented:
             result = current_scope().interpreter.call(op, func, args, kwargs)
-        return map_arguments(_without_history, result) if func.is_view else result
+        if op.name == "aten.index":
+            return _laid_out(result, _order_after_indexing(result, *args))
+        if not func.is_view:
+            return result if op.writes else map_arguments(_laid_out, result)
+        likes = iter(arguments_in(func(*map_arguments(_blank, args), **kwargs)))
+        return map_arguments(lambda view: _without_history(view, next(likes)), result)
+
+
+def _laid_out(result: Any, order: list[int] | None = None) -> Any:
+    """Torch's own ``reshape`` asks the wrapper whether to copy, so it must be as in a loop."""
+    if not isinstance(result, Tensor) or result._views or type(result._value) is not Batched:
+        return result
+    value = result._value if order is None else result._value.in_order(order)
+    if not (value.data.is_contiguous() or is_dense(value.shape, value.strides)):
+        value = value.packed()
+    return result if value is result._value else tensor_of(value)
+
+
+def _order_after_indexing(result: Any, source: torch.Tensor, indices: list) -> list[int]:
+    indexed = [axis for axis, index in enumerate(indices) if index is not None]
+    if any(indices[axis].dtype in (torch.bool, torch.uint8) for axis in indexed):
+        return list(range(result.ndim))
+    kept = [stride for axis, stride in enumerate(source.stride()) if axis not in indexed]
+    first = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
+    kept[first:first] = [0] * (result.ndim - len(kept))
+    return stride_order(result.shape, kept)
+
+
+def _blank(arg: Any) -> Any:
+    """A tensor without data that lies in its storage as a wrapper does."""
+    if not isinstance(arg, Tensor):
+        return arg
+    strides, offset = arg.stride(), arg.storage_offset()
+    span = 1 + sum(max(size - 1, 0) * step for size, step in zip(arg.shape, strides, strict=True))
+    memory = torch.empty(offset + span, dtype=arg.dtype, device="meta")
+    return memory.as_strided(arg.shape, strides, offset)
 
 
 def _holds_a_wrapper(leaf: Any) -> bool:
@@ -102,12 +142,14 @@ def _holds_a_wrapper(leaf: Any) -> bool:
     return type(value) is Batched and is_wrapped(value.data)
 
 
-def _without_history(result: Any) -> Any:
-    """Autograd is about to make the wrapper a view, and refuses one that it already knows."""
+def _without_history(result: Any, like: torch.Tensor) -> Any:
+    """Autograd is about to make the wrapper a view, and refuses one that it already knows. After
+    a write it finds the view's gradient by strides and offset, which ``like`` gives."""
     if not isinstance(result, Tensor):
         return result
     value = result._value
-    twin = make_wrapper(Tensor, value.shape, value.strides, dtype=value.dtype, device=value.device)
+    place = like.stride(), like.storage_offset()
+    twin = make_wrapper(Tensor, value.shape, *place, dtype=value.dtype, device=value.device)
     for name in Tensor.__slots__:
         setattr(twin, name, getattr(result, name))
     return twin

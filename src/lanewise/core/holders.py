@@ -120,6 +120,18 @@ class AttributesHolder(Holder):
             setattr(self.owner, self.labels[position], value)
 
 
+class ContextHolder(Holder):
+    """A context variable, which only the code that set it can put back."""
+
+    def contents(self) -> Sequence[Any]:
+        return [self.owner.get(MISSING)]
+
+    keeps_form = Holder.is_unchanged
+
+    def restore(self) -> None:
+        pass
+
+
 class OpaqueHolder(Holder):
     """A set or a buffer, which is compared as a whole."""
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 import array
 import dis
 import functools
+import gc
 import io
 import os
 import queue
 import random
 import sys
 import threading
+import weakref
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Set
 from contextlib import ExitStack
@@ -20,6 +22,7 @@ from types import (
     CellType,
     CodeType,
     FunctionType,
+    MappingProxyType,
     MethodType,
     MethodWrapperType,
     ModuleType,
@@ -35,6 +38,7 @@ from lanewise.core.dim import Dim
 from lanewise.core.holders import (
     AttributesHolder,
     CellsHolder,
+    ContextHolder,
     DictHolder,
     GlobalsHolder,
     Holder,
@@ -61,6 +65,7 @@ _CHANGERS: dict[Any, str] = {
     ExitStack: "enter_context callback push close",
     torch.quasirandom.SobolEngine: "draw draw_base2 fast_forward reset",
 }
+_VIEWS: tuple[type, ...] = (MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _SEALED = tuple(_CHANGERS)
 _LOOKUPS = frozenset({"getattr", "hasattr", "vars", "__dict__"})
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None), torch.dtype, torch.device})
@@ -189,6 +194,14 @@ class Snapshot:
             self.dims.add(item)
         elif isinstance(item, functools.partial):
             self._follow([item.func, item.args, item.keywords])
+        elif isinstance(item, weakref.ref):
+            self._follow([item()])
+        elif isinstance(item, _VIEWS):
+            self._follow(gc.get_referents(item))
+        elif isinstance(
+            item, weakref.WeakSet | weakref.WeakKeyDictionary | weakref.WeakValueDictionary
+        ):
+            self._follow(list(item.items() if hasattr(item, "items") else item))
         elif isinstance(item, property):
             self._follow([item.fget])
         elif isinstance(item, staticmethod | classmethod):
@@ -260,11 +273,13 @@ class Snapshot:
         elif isinstance(item, Iterator) and not isinstance(item, io.IOBase):
             self.irreversible.append(item)
         elif isinstance(item, _SEALED):
+            if isinstance(item, ContextVar):
+                self._hold(ContextHolder(item, ()))
             self._sealed += [(item, m.split()) for k, m in _CHANGERS.items() if isinstance(item, k)]
 
     def _visit_attributes(self, item: Any) -> None:
         kind = type(item)
-        is_data = isinstance(item, _PLAIN_HOLDERS)
+        is_data = isinstance(item, _PLAIN_HOLDERS) or kind in weakref.ProxyTypes
         if isinstance(item, torch.nn.Module):
             self._follow(global_module_hooks)
         if is_foundation(kind.__module__) and not (is_data or kind.__module__.startswith(_DATA)):

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from lanewise.control.merge import describe
+from lanewise.core.torch_private import no_torch_function, write_count
 from lanewise.core.trees import check_depth, take_apart
 
 Visit = Callable[[Any, int | None, str], Any]
@@ -65,6 +66,7 @@ class Inputs:
         self._args, self._in_dims = args, in_dims
         self._numbers: dict[tuple[int, int], int] = {}
         self._sizes: dict[int, str] = {}
+        self._copied: list[tuple[np.ndarray, torch.Tensor]] = []
         self.given: list[tuple[torch.Tensor, int]] = []  # each with its mapped axis
         map_with_axes(self._take, args, in_dims, "in_dims", "args")
         if not self._sizes:
@@ -73,6 +75,13 @@ class Inputs:
             sizes = " and ".join(f"{size} for {path}" for size, path in self._sizes.items())
             raise ValueError(f"the mapped axes must have one size, but have {sizes}")
         (self.size,) = self._sizes
+
+    def write_back(self) -> None:
+        """To the arrays that torch could not share."""
+        for array, copy in self._copied:
+            with no_torch_function():
+                if write_count(copy):
+                    array[...] = copy.numpy(force=True)
 
     def _take(self, leaf: Any, axis: int | None, path: str) -> Any:
         if axis is None or (id(leaf), axis) in self._numbers:
@@ -85,6 +94,8 @@ class Inputs:
             )
         if not -tensor.ndim <= axis < tensor.ndim:
             raise ValueError(f"in_dims is {axis} for {path}, which has shape {tuple(tensor.shape)}")
+        if tensor is not leaf and leaf.flags.writeable and min(leaf.strides) < 0:
+            self._copied.append((leaf, tensor))
         self._sizes.setdefault(tensor.shape[axis], path)
         self._numbers[id(leaf), axis] = len(self.given)
         self.given.append((tensor, axis))

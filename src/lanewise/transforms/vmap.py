@@ -49,6 +49,8 @@ def vmap(
         size, step = inputs.size, chunk_size or inputs.size or 1
         chunks = [range(start, min(start + step, size)) for start in range(0, size, step)]
         call = Regrouping(prepared, inputs, kwargs, out_dims, randomness)
-        return joined(functools.partial(call.run, chunks))
+        result = joined(functools.partial(call.run, chunks))
+        inputs.write_back()
+        return result
 
     return mapped
