@@ -30,7 +30,7 @@ def reaching(irreversible: Any) -> str:
 
 
 class SideEffects:
-    """Watches what some code can reach, from when it first runs on only some of today's lanes."""
+    """Watches what some code can reach, from when it first runs on only some of the lanes."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self._roots, self._scope = roots, current_scope()

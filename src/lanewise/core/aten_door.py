@@ -18,7 +18,7 @@ from lanewise.core.reading import tensor_of
 from lanewise.core.registry import Op, op_of
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import StandIn
-from lanewise.core.strides import is_dense, stride_order
+from lanewise.core.strides import indexed_order, is_dense
 from lanewise.core.tensor import Tensor
 from lanewise.core.torch_private import (
     above_autograd,
@@ -123,8 +123,7 @@ def _order_after_indexing(result: Any, source: torch.Tensor, indices: list) -> l
         return list(range(result.ndim))
     kept = [stride for axis, stride in enumerate(source.stride()) if axis not in indexed]
     first = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
-    kept[first:first] = [0] * (result.ndim - len(kept))
-    return stride_order(result.shape, kept)
+    return indexed_order(result.shape, kept, first)
 
 
 def _blank(arg: Any) -> Any:

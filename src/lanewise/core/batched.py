@@ -90,8 +90,7 @@ class Batched:
         """The same values, copied unless a lane's axes lie in memory in this order."""
         if stride_order(self.shape, self.strides) == order:
             return self
-        axes = self._with_dims(order)
-        return Batched(self.data.permute(axes).contiguous().permute(inverse_of(axes)), self.dims)
+        return Batched(contiguous_in(self.data, self._with_dims(order)), self.dims)
 
     def packed(self) -> Batched:
         """A copy in which each lane is dense and keeps the order of its strides."""
@@ -127,6 +126,13 @@ def dims_of(values: Iterable[Any]) -> tuple[Dim, ...]:
             elif not same_dims(found, value.dims):
                 found = tuple(dict.fromkeys(found + value.dims))
     return found
+
+
+def contiguous_in(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """Dense, with its axes lying in memory in this order."""
+    if order == sorted(order):
+        return tensor.contiguous()
+    return tensor.permute(order).contiguous().permute(inverse_of(order))
 
 
 def inverse_of(permutation: Sequence[int]) -> list[int]:

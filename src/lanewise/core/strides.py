@@ -39,6 +39,12 @@ def common_strides(shape: Sequence[int], options: Sequence[Strides]) -> Strides:
     return dense_strides(shape, order if is_agreed else None)
 
 
+def indexed_order(shape: Sequence[int], kept: Sequence[int], first: int = 0) -> list[int]:
+    """Of the result of indexing by tensors, whose axes start at ``first`` and stay in place.
+    ``kept`` are the strides of the source's other axes."""
+    return stride_order(shape, (*kept[:first], *[0] * (len(shape) - len(kept)), *kept[first:]))
+
+
 def picked_strides(strides: Strides, ranks: Sequence[int]) -> Strides | None:
     """After ``pick`` with indices of these ranks. Numbers select and one vector is a run of
     neighbours, as views do in the loop; any other pick is only ever written to."""

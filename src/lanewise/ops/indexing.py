@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from lanewise.core.batched import Batched, inverse_of
+from lanewise.core.batched import Batched, contiguous_in
 from lanewise.core.primitives import common, pick, take
 from lanewise.core.registry import lowering, rule
 from lanewise.core.stand_in import StandIn
-from lanewise.core.strides import stride_order
+from lanewise.core.strides import indexed_order
 from lanewise.core.tensor import Tensor
 from lanewise.core.trees import arguments_in
 
@@ -133,15 +133,8 @@ class _Selection:
         result = result.movedim([*range(rank)], [*range(axes[0], axes[0] + rank)])
         if gather is pick:
             return result
-        strides = self.view.stride()
-        strides = (*strides[: axes[0]], *[0] * rank, *strides[axes[-1] + 1 :])
-        return _in_order(result, stride_order(result.shape, strides))
-
-
-def _in_order(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    if order == sorted(order):
-        return tensor.contiguous()
-    return tensor.permute(order).contiguous().permute(inverse_of(order))
+        kept = [stride for axis, stride in enumerate(self.view.stride()) if axis not in indices]
+        return contiguous_in(result, indexed_order(result.shape, kept, axes[0]))
 
 
 def _leading(tensor: torch.Tensor, axes: list[int]) -> torch.Tensor:

@@ -40,7 +40,7 @@ def _by_layout(func: Any, input: torch.Tensor, *args: Any, **kwargs: Any) -> Any
         strides = displaced_strides(input, current_scope().lanes)
         if strides is None or is_dense(input.shape, strides):
             return NotImplemented
-        lane = lane_like(input)
+        lane = torch.empty_strided(input.shape, strides, dtype=input.dtype, device="meta")
     sizes, options = map_arguments(lambda x: int(x) if torch.is_tensor(x) else x, (args, kwargs))
     with no_torch_function():
         outcome = func(lane, *sizes, **options)

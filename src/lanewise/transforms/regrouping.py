@@ -91,8 +91,7 @@ class Regrouping:
             try:
                 result = self._run_in(frame, self._bound(self._inputs.tensors, frame))
             except Exception as error:
-                frame.undo()
-                switch_back(self._switches)
+                self._abandon(frame)
                 guesses.backtrack(error)
             else:
                 return piece_of(result, range(0), frame.dim, self._out_dims)
@@ -152,10 +151,13 @@ class Regrouping:
         for outer in current_scope().frames:
             if outer.divergence is not None:
                 raise outer.divergence
-        frame.undo()
-        switch_back(self._switches)
+        self._abandon(frame)
         self._split(group, frame, frame.divergence)
         return None
+
+    def _abandon(self, frame: Frame) -> None:
+        frame.undo()
+        switch_back(self._switches)
 
     def _leaves_to_the_loop(self, error: BaseException, group: _Group, frame: Frame) -> bool:
         scope = current_scope()
@@ -165,8 +167,7 @@ class Regrouping:
             return False
         if any(outer.divergence is not None for outer in scope.frames):
             return False
-        frame.undo()
-        switch_back(self._switches)
+        self._abandon(frame)
         self._complaint = complaint_about(error)
         with no_torch_function():
             for row in _singles(listed_rows(group.rows)):

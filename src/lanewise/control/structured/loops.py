@@ -17,13 +17,18 @@ from lanewise.control.structured.branches import both, fork, may_differ, negated
 from lanewise.control.structured.iterators import advances_unseen
 from lanewise.control.structured.rolling import LONGEST_UNROLLED, RecordedLoop
 from lanewise.control.structured.state import Cells, cells_of
-from lanewise.control.structured.stepping import COUNTER, Exit, SteppedLoop, Test, Verdict, settle
-from lanewise.core.agreement import regroup
+from lanewise.control.structured.stepping import (
+    COUNTER,
+    Exit,
+    SteppedLoop,
+    Test,
+    Verdict,
+    regroup_by,
+    settle,
+)
 from lanewise.core.primitives import require
-from lanewise.core.reading import value_of
 from lanewise.core.scope import current_scope
 from lanewise.core.stand_in import TensorLike
-from lanewise.core.torch_private import no_torch_function
 
 
 class LaneRange:
@@ -122,9 +127,7 @@ def each(
 
 def _send_apart(left: Number) -> NoReturn:
     if not current_scope().interpreter.recording:
-        marks = value_of(left.tensor)
-        with no_torch_function():
-            regroup(marks, "lanes leave a loop over an iterator")
+        regroup_by(left, "lanes leave a loop over an iterator")
     refuse(
         "only some lanes leave a loop over a generator or a shared iterator, which would go on "
         "for all of them; loop over a list of its items, or over a range"

@@ -62,6 +62,12 @@ def _marks(test: Number | Batched) -> Batched:
     return test if isinstance(test, Batched) else value_of(test.tensor)
 
 
+def regroup_by(test: Number | Batched, reason: str) -> None:
+    marks = _marks(test)
+    with no_torch_function():
+        regroup(marks, reason)
+
+
 def settle(pending: Exit | None) -> None:
     """Takes the exit as any other branch."""
     if pending is not None:
@@ -141,9 +147,7 @@ class SteppedLoop(Loop):
             self._state = State(self._cells, self._code)
             self._state.let_go()
             if self._state.irreversible:
-                marks = _marks(test)
-                with no_torch_function():
-                    regroup(marks, "a loop can reach an iterator or the like")
+                regroup_by(test, "a loop can reach an iterator or the like")
 
     def _reached(self, needed: Cells) -> list:
         if self._state is None:

@@ -11,7 +11,7 @@ import torch
 from lanewise.core.dim import Dim
 from lanewise.core.primitives import arange, bind, order, pick, take
 from lanewise.core.registry import name_of
-from lanewise.core.strides import dense_strides, picked_strides, stride_order
+from lanewise.core.strides import dense_strides, indexed_order, picked_strides
 from lanewise.core.torch_private import no_torch_function
 from lanewise.graph.calls import FIRST, Call
 from lanewise.graph.tracing.reducing import check_whole
@@ -140,7 +140,6 @@ def _index(site: Site, input: torch.Tensor, *indices: torch.Tensor) -> Any:
     step = Picked(index, _absent(site.dims, base.dims))
     if site.func is take:
         taken = site.symbol(step.apply(builder, site.node(input)))
-        kept = base.strides[len(given) :]
-        order = stride_order(taken.shape, (*[0] * (taken.ndim - len(kept)), *kept))
+        order = indexed_order(taken.shape, base.strides[len(given) :])
         return site.store.fresh(replace(taken, strides=dense_strides(taken.shape, order)))
     return site.view(input, step, picked_strides(base.strides, [x.ndim for x in given]))
